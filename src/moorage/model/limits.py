@@ -1,0 +1,16 @@
+"""The stated limits on size. Input past one is refused before any work is done on it."""
+
+NODES = 250_000
+WORKLOADS = 2_000_000
+GANG = 10_000
+DEVICES = 1_024  # GPUs of one node
+RESOURCES = 256  # kinds of resource in one fleet
+NAME = 253  # characters
+LABEL_KEY = 317  # as in Kubernetes: a prefix of 253, a slash and 63 more
+TEXT = 1_024  # characters of a label's value, a cached name or a reason
+SELECTOR = 8_192  # characters
+ITEMS = 256  # labels, taints, rules and the like, on one node or workload
+CACHED = 4_096  # cached names of one node
+
+# The largest integer that a float holds exactly. A thousand times it still fits in 64 bits.
+AMOUNT = 2**53

@@ -1,0 +1,196 @@
+"""A node: what a machine has, and what was last heard of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+from moorage.model import fields, limits, profiles, quantities, selectors
+from moorage.model import taints as tainting
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import field, optional
+from moorage.model.frozen import FrozenMap
+from moorage.model.profiles import Factors
+from moorage.model.quantities import DEVICE, Amounts, Quantity
+from moorage.model.selectors import Labels, LabelsLike
+from moorage.model.taints import Taint, TaintLike
+from moorage.model.workload import cached_names
+
+Status = Literal["ready", "unresponsive", "down"]
+
+
+class Machine(Struct, frozen=True, gc=False, kw_only=True):
+    """What an operator declares. `capacity` leaves out the resources that were not given."""
+
+    capacity: Amounts
+    gpu_memory: int
+    labels: Labels
+    taints: tuple[Taint, ...]
+    tenant: str | None
+    reserved: Amounts
+    overcommit: Factors
+    max_starting: int | None
+    max_workloads: int | None
+
+
+class Report(Struct, frozen=True, gc=False):
+    """News of a node's condition. A field that is None brings no news."""
+
+    status: Status | None = None
+    missed_beats: int | None = None
+    used: Amounts | None = None
+    cached: tuple[str, ...] | None = None
+
+    @classmethod
+    def parse(cls, status: object, missed_beats: object, used: object, cached: object) -> "Report":
+        statuses: tuple[Status, ...] = get_args(Status)
+        return cls(
+            optional("status", fields.choice, status, statuses, "status"),
+            optional("missed_beats", fields.whole, missed_beats, 0, 10**9),
+            optional("used", quantities.amounts, used),
+            optional("cached", cached_names, cached),
+        )
+
+
+class Node:
+    """A machine that can hold workloads.
+
+    `gpu` is a number of devices, and `gpu_memory` is that of each. `status`, `missed_beats`, `used`
+    and `cached` are its condition, as `Fleet.report` takes it. See `docs/placement.md`.
+    """
+
+    __slots__ = ("_machine", "_name", "_report")
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        cpu: Quantity | None = None,
+        memory: Quantity | None = None,
+        disk: Quantity | None = None,
+        gpu: Quantity | None = None,
+        gpu_memory: Quantity | None = None,
+        extended: Mapping[str, Quantity] | None = None,
+        labels: LabelsLike | None = None,
+        taints: TaintLike | Sequence[TaintLike] | None = None,
+        tenant: str | None = None,
+        reserved: Mapping[str, Quantity] | None = None,
+        overcommit: Mapping[str, Quantity] | None = None,
+        max_starting: int | None = None,
+        max_workloads: int | None = None,
+        status: Status | None = None,
+        missed_beats: int | None = None,
+        used: Mapping[str, Quantity] | None = None,
+        cached: str | Sequence[str] | None = None,
+    ) -> None:
+        self._name = field("name", fields.name, name)
+        self._machine = Machine(
+            capacity=_whole_devices(quantities.combine(cpu, memory, disk, gpu, extended)),
+            gpu_memory=optional("gpu_memory", _gpu_memory, gpu_memory) or 0,
+            labels=field("labels", selectors.labels, labels),
+            taints=field("taints", fields.items, taints, tainting.taint),
+            tenant=optional("tenant", fields.name, tenant),
+            reserved=field("reserved", quantities.amounts, reserved),
+            overcommit=field("overcommit", profiles.overcommit, overcommit),
+            max_starting=optional("max_starting", fields.whole, max_starting, 0, 10**9),
+            max_workloads=optional("max_workloads", fields.whole, max_workloads, 0, 10**9),
+        )
+        self._report = Report.parse(status, missed_beats, used, cached)
+        field("reserved", check_declared, self._machine, self._machine.reserved)
+        field("used", check_declared, self._machine, self._report.used or {})
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def tenant(self) -> str | None:
+        return self._machine.tenant
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self._machine.labels
+
+    @property
+    def resources(self) -> Mapping[str, int]:
+        """Its capacity: millicores, bytes, thousandths of a GPU, and counts."""
+        return self._machine.capacity
+
+    def named(self, name: str) -> "Node":
+        """The same node under another name. This is cheaper than building it again."""
+        return assemble(field("name", fields.name, name), self._machine, self._report)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, such that `Node(**n.to_dict()) == n`."""
+        machine, report = self._machine, self._report
+        declared = {
+            "name": self._name,
+            **quantities.write_fields(machine.capacity),
+            "gpu_memory": quantities.write("gpu_memory", machine.gpu_memory) or None,
+            "labels": dict(machine.labels),
+            "taints": [str(each) for each in machine.taints],
+            "tenant": machine.tenant,
+            "reserved": quantities.write_all(machine.reserved),
+            "overcommit": {resource: str(by) for resource, by in machine.overcommit.items()},
+            "max_starting": machine.max_starting,
+            "max_workloads": machine.max_workloads,
+        }
+        reported = {
+            "status": report.status,
+            "missed_beats": report.missed_beats,
+            "used": None if report.used is None else quantities.write_all(report.used),
+            "cached": None if report.cached is None else list(report.cached),
+        }
+        return {k: v for k, v in declared.items() if v not in (None, [], {})} | {
+            k: v for k, v in reported.items() if v is not None
+        }
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Node):
+            return NotImplemented
+        return self._name == other._name and parts_of(self) == parts_of(other)
+
+    def __hash__(self) -> int:
+        return hash((self._name, self._machine))
+
+    def __repr__(self) -> str:
+        return fields.call_text("Node", self.to_dict())
+
+
+def parts_of(node: Node) -> tuple[Machine, Report]:
+    """The inside of a node, for Moorage's own layers. It is not part of the public surface."""
+    if not isinstance(node, Node):
+        raise InvalidInput(f"expected a Node, not {fields.quote(node)}")
+    return node._machine, node._report
+
+
+def assemble(name: str, machine: Machine, report: Report) -> Node:
+    """A node from parts that have been checked already."""
+    node = Node.__new__(Node)
+    node._name, node._machine, node._report = name, machine, report
+    return node
+
+
+def check_declared(machine: Machine, amounts: Mapping[str, int]) -> None:
+    """An amount of a resource that the node lacks is most likely a misspelling."""
+    for resource in amounts:
+        if resource not in machine.capacity and resource not in quantities.STANDARD:
+            known = dict.fromkeys([*quantities.STANDARD, *machine.capacity])
+            raise InvalidInput(fields.unknown("resource", resource, known), (resource,))
+
+
+def _gpu_memory(value: object) -> int:
+    return quantities.parse("gpu_memory", value)
+
+
+def _whole_devices(capacity: Amounts) -> Amounts:
+    gpu = capacity.get("gpu")
+    if gpu is None:
+        return capacity
+    if gpu % DEVICE or gpu > limits.DEVICES * DEVICE:
+        raise InvalidInput(
+            f"a node has a whole number of devices, at most {limits.DEVICES:,}, "
+            f"not {quantities.describe('gpu', gpu)}",
+            ("gpu",),
+        )
+    return capacity if gpu else FrozenMap({r: n for r, n in capacity.items() if r != "gpu"})

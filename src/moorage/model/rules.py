@@ -1,0 +1,81 @@
+"""What a workload asks of its neighbours, and which nodes it prefers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from moorage.model import fields, limits, selectors
+from moorage.model.errors import InvalidInput
+from moorage.model.selectors import Labels, Selector
+
+RuleLike = str | Mapping[str, object]
+
+
+class Term(Struct, frozen=True):
+    """The workloads that `selector` picks, in a domain of `topology`. None is the node itself."""
+
+    selector: Selector
+    topology: str | None
+
+    def written(self) -> dict[str, object]:
+        topology = {} if self.topology is None else {"topology": self.topology}
+        return {"selector": self.selector.written(), **topology}
+
+
+class Spread(Term, frozen=True):
+    max_skew: int
+    strict: bool
+
+    def written(self) -> dict[str, object]:
+        strict = {"strict": True} if self.strict else {}
+        return {**Term.written(self), "max_skew": self.max_skew, **strict}
+
+
+class Preference(Struct, frozen=True):
+    selector: Selector
+    weight: int
+
+    def written(self) -> dict[str, object]:
+        return {"selector": self.selector.written(), "weight": self.weight}
+
+
+def term(given: object, own: Labels) -> Term:
+    parts = _parts(given, "selector", "topology")
+    return Term(_neighbours(parts, own), _topology(parts))
+
+
+def spread(given: object, own: Labels) -> Spread:
+    parts = _parts(given, "selector", "topology", "max_skew", "strict")
+    return Spread(
+        _neighbours(parts, own),
+        _topology(parts),
+        fields.field("max_skew", fields.whole, parts.get("max_skew", 1), 1, limits.WORKLOADS),
+        fields.field("strict", fields.flag, parts.get("strict", False)),
+    )
+
+
+def preference(given: object) -> Preference:
+    parts = fields.record(_parts(given, "selector", "weight"), ("selector", "weight"), ["selector"])
+    return Preference(
+        fields.field("selector", selectors.selector, parts["selector"]),
+        fields.field("weight", fields.whole, parts.get("weight", 1), -1_000_000, 1_000_000),
+    )
+
+
+def _parts(given: object, *known: str) -> dict[str, Any]:
+    """Text alone is a rule's selector."""
+    return {"selector": given} if isinstance(given, str) else fields.record(given, known)
+
+
+def _neighbours(parts: Mapping[str, object], own: Labels) -> Selector:
+    """A rule with no selector is about the workload's peers: those with all of its labels."""
+    if "selector" not in parts and not own:
+        raise InvalidInput("picks no workloads; give it a selector, or give the workload labels")
+    return fields.field("selector", selectors.selector, parts.get("selector", own))
+
+
+def _topology(parts: Mapping[str, object]) -> str | None:
+    if "topology" not in parts:
+        return None
+    return fields.field("topology", selectors.label_key, parts["topology"])

@@ -1,0 +1,207 @@
+"""A workload: a name, and the shape of what it asks for."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from msgspec import Struct
+
+from moorage.model import fields, limits, quantities, rules, selectors, taints
+from moorage.model import tenant as tenants
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import field
+from moorage.model.frozen import EMPTY, FrozenMap
+from moorage.model.quantities import DEVICE, Amounts, Quantity
+from moorage.model.rules import Preference, RuleLike, Spread, Term
+from moorage.model.selectors import EVERYTHING, Labels, LabelsLike, Selector, SelectorLike
+from moorage.model.taints import TaintLike, Toleration
+from moorage.model.tenant import Tenancy
+
+
+class Shape(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True):
+    """All of a workload but its name. `request` leaves out what it wants none of."""
+
+    request: Amounts
+    gpu_memory: int = 0
+    labels: Labels = EMPTY
+    tenant: str | None = None
+    tenancy: Tenancy | None = None
+    node: str | None = None
+    selector: Selector = EVERYTHING
+    tolerations: tuple[Toleration, ...] = ()
+    affinity: tuple[Term, ...] = ()
+    anti_affinity: tuple[Term, ...] = ()
+    spread: tuple[Spread, ...] = ()
+    prefer: tuple[Preference, ...] = ()
+    warm: tuple[str, ...] = ()
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        """Every rule that concerns other workloads."""
+        return self.affinity + self.anti_affinity + self.spread
+
+
+class Workload:
+    """Something that needs room on one node.
+
+    Quantities are numbers or text: `cpu="500m"`, `memory="16Gi"`. `gpu` is a share of one device
+    or a whole number of devices. The other fields are described in `docs/placement.md`.
+    """
+
+    __slots__ = ("_name", "_shape")
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        cpu: Quantity | None = None,
+        memory: Quantity | None = None,
+        disk: Quantity | None = None,
+        gpu: Quantity | None = None,
+        gpu_memory: Quantity | None = None,
+        extended: Mapping[str, Quantity] | None = None,
+        labels: LabelsLike | None = None,
+        tenant: str | None = None,
+        tenancy: Tenancy | None = None,
+        node: str | None = None,
+        selector: SelectorLike | None = None,
+        tolerations: TaintLike | Sequence[TaintLike] | None = None,
+        affinity: RuleLike | Sequence[RuleLike] | None = None,
+        anti_affinity: RuleLike | Sequence[RuleLike] | None = None,
+        spread: RuleLike | Sequence[RuleLike] | None = None,
+        prefer: RuleLike | Sequence[RuleLike] | None = None,
+        warm: str | Sequence[str] | None = None,
+    ) -> None:
+        self._name = field("name", fields.name, name)
+        given: dict[str, Any] = {
+            "request": _request(quantities.combine(cpu, memory, disk, gpu, extended))
+        }
+        own = EMPTY
+        if labels is not None:
+            own = given["labels"] = field("labels", selectors.labels, labels)
+        if gpu_memory is not None:
+            given["gpu_memory"] = field("gpu_memory", quantities.parse, "gpu_memory", gpu_memory)
+        if tenant is not None:
+            given["tenant"] = field("tenant", fields.name, tenant)
+        if tenancy is not None:
+            given["tenancy"] = field("tenancy", tenants.tenancy, tenancy)
+        if node is not None:
+            given["node"] = field("node", fields.name, node)
+        if selector is not None:
+            given["selector"] = field("selector", selectors.selector, selector)
+        if tolerations is not None:
+            given["tolerations"] = field(
+                "tolerations", fields.items, tolerations, taints.toleration
+            )
+        if affinity is not None:
+            given["affinity"] = _rules("affinity", affinity, rules.term, own)
+        if anti_affinity is not None:
+            given["anti_affinity"] = _rules("anti_affinity", anti_affinity, rules.term, own)
+        if spread is not None:
+            given["spread"] = _rules("spread", spread, rules.spread, own)
+        if prefer is not None:
+            given["prefer"] = field("prefer", fields.items, prefer, rules.preference)
+        if warm is not None:
+            given["warm"] = field("warm", cached_names, warm, limits.ITEMS)
+        self._shape = _checked(Shape(**given))
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def tenant(self) -> str | None:
+        return self._shape.tenant
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self._shape.labels
+
+    @property
+    def resources(self) -> Mapping[str, int]:
+        """What it asks for: millicores, bytes, thousandths of a GPU, and counts."""
+        return self._shape.request
+
+    def named(self, name: str) -> "Workload":
+        """The same workload under another name. This is cheaper than building it again."""
+        return assemble(field("name", fields.name, name), self._shape)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, such that `Workload(**w.to_dict()) == w`."""
+        shape = self._shape
+        written = {
+            "name": self._name,
+            **quantities.write_fields(shape.request),
+            "gpu_memory": quantities.write("gpu_memory", shape.gpu_memory),
+            "labels": dict(shape.labels),
+            "tenant": shape.tenant,
+            "tenancy": shape.tenancy,
+            "node": shape.node,
+            "selector": shape.selector.written(),
+            "tolerations": [str(each) for each in shape.tolerations],
+            "affinity": [each.written() for each in shape.affinity],
+            "anti_affinity": [each.written() for each in shape.anti_affinity],
+            "spread": [each.written() for each in shape.spread],
+            "prefer": [each.written() for each in shape.prefer],
+            "warm": list(shape.warm),
+        }
+        return {key: value for key, value in written.items() if value}
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Workload):
+            return NotImplemented
+        return self._name == other._name and self._shape == other._shape
+
+    def __hash__(self) -> int:
+        return hash((self._name, self._shape))
+
+    def __repr__(self) -> str:
+        return fields.call_text("Workload", self.to_dict())
+
+
+def shape_of(workload: Workload) -> Shape:
+    """The inside of a workload, for Moorage's own layers. It is not part of the public surface."""
+    try:
+        return workload._shape
+    except AttributeError:
+        raise InvalidInput(f"expected a Workload, not {fields.quote(workload)}") from None
+
+
+def assemble(name: str, shape: Shape) -> Workload:
+    """A workload from parts that have been checked already."""
+    workload = Workload.__new__(Workload)
+    workload._name, workload._shape = name, shape
+    return workload
+
+
+def cached_names(value: object, limit: int = limits.CACHED) -> tuple[str, ...]:
+    """Names of images, snapshots or models, each once."""
+    names = fields.items(value, lambda item: fields.name(item, limits.TEXT), limit)
+    return tuple(sorted(set(names)))
+
+
+def _rules(key: str, given: object, parse: Any, own: Labels) -> Any:
+    return field(key, fields.items, given, lambda item: parse(item, own))
+
+
+def _request(given: Amounts) -> Amounts:
+    return given if all(given.values()) else FrozenMap({k: v for k, v in given.items() if v})
+
+
+@lru_cache(maxsize=1_024)
+def _checked(shape: Shape) -> Shape:
+    """Check what spans fields. The cache also lets a million workloads share a few shapes."""
+    gpu = shape.request.get("gpu", 0)
+    if gpu > DEVICE and gpu % DEVICE:
+        raise InvalidInput(
+            f"{quantities.describe('gpu', gpu)} is neither a share of one device nor a whole "
+            f"number of devices; ask for {gpu // DEVICE} or {gpu // DEVICE + 1}",
+            ("gpu",),
+        )
+    if gpu > limits.DEVICES * DEVICE:
+        raise InvalidInput(f"over the limit of {limits.DEVICES:,} devices on a node", ("gpu",))
+    if gpu and shape.gpu_memory:
+        raise InvalidInput("stands in for gpu; give only one of the two", ("gpu_memory",))
+    if shape.tenancy == "dedicated" and shape.tenant is None:
+        raise InvalidInput("dedicated nodes belong to a tenant; add tenant", ("tenancy",))
+    return shape
