@@ -1,0 +1,167 @@
+"""The books of one node, in Python's exact integers. For each resource:
+
+    allocatable = capacity x overcommit - reserved
+    charged     = the sum of its workloads' charges + untracked
+    free        = allocatable - charged
+
+A `Book` is the truth. `Columns` mirrors all of them, so that they can be searched at once.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from moorage.model import node as nodes
+from moorage.model.frozen import EMPTY, FrozenMap
+from moorage.model.node import Machine, Report, Status
+from moorage.model.profiles import Profile
+from moorage.model.quantities import DEVICE, Amounts
+from moorage.model.records import Hold, NodeState, Placement
+from moorage.model.workload import shape_of
+
+
+class Book:
+    __slots__ = (
+        "active", "allocatable", "cached", "devices", "free", "holds", "machine", "missed_beats",
+        "name", "placements", "profile", "row", "starting", "status", "untracked",
+    )  # fmt: skip
+
+    def __init__(self, name: str, machine: Machine, profile: Profile) -> None:
+        self.name = name
+        self.profile = profile
+        self.row = -1
+        self.status: Status = "ready"
+        self.missed_beats = 0
+        self.cached: tuple[str, ...] = ()
+        self.holds: tuple[Hold, ...] = ()
+        self.untracked: Amounts = EMPTY
+        self.placements: dict[int, Placement] = {}
+        self.declare(machine)
+
+    def declare(self, machine: Machine) -> None:
+        """Take a new description of the machine, and add its books up again."""
+        self.machine = machine
+        self.allocatable = FrozenMap({r: self._allocatable(r) for r in machine.capacity})
+        self.free = dict(self.allocatable)
+        self.devices = [DEVICE] * self.device_count
+        self.starting = 0  # reserved
+        self.active = 0  # reserved or running
+        self.untracked = FrozenMap({r: n for r, n in self.untracked.items() if r in self.free})
+        self._take(self.untracked, 1)
+        for placement in self.placements.values():
+            self._enter(placement, 1)
+
+    def _allocatable(self, resource: str) -> int:
+        machine, profile = self.machine, self.profile
+        factor = machine.overcommit.get(resource, profile.overcommit.get(resource, 1))
+        reserved = machine.reserved.get(resource, profile.reserved.get(resource, 0))
+        return machine.capacity[resource] * factor.numerator // factor.denominator - reserved
+
+    @property
+    def device_count(self) -> int:
+        return self.machine.capacity.get("gpu", 0) // DEVICE
+
+    def add(self, placement: Placement) -> None:
+        self.placements[placement.id] = placement
+        self._enter(placement, 1)
+
+    def remove(self, placement: Placement) -> None:
+        del self.placements[placement.id]
+        self._enter(placement, -1)
+
+    def charge(self, placement: Placement) -> Mapping[str, int]:
+        """What `placement` costs this node in its present state."""
+        shape = shape_of(placement.request)
+        request = shape.request
+        if shape.gpu_memory:
+            request = FrozenMap(request, gpu=placement.gpu_share)
+        return self.profile.paused_charge(request) if placement.state == "paused" else request
+
+    def _enter(self, placement: Placement, sign: int) -> None:
+        """Adding and removing are this one function, so that they cannot drift apart."""
+        self._take(self.charge(placement), sign)
+        if placement.state == "reserved":
+            self.starting += sign
+            self.active += sign
+        elif placement.state == "running":
+            self.active += sign
+        if placement.gpus:
+            self._take_devices(placement.gpus, sign * placement.gpu_share)
+
+    def _take(self, amounts: Mapping[str, int], sign: int) -> None:
+        free = self.free
+        for resource, amount in amounts.items():
+            free[resource] = free.get(resource, 0) - sign * amount
+
+    def _take_devices(self, indexes: tuple[int, ...], share: int) -> None:
+        # A device that is booked but no longer declared has 0 to give, and so shows as overbooked.
+        devices = self.devices
+        devices.extend([0] * (max(indexes) + 1 - len(devices)))
+        for index in indexes:
+            devices[index] -= share
+        while len(devices) > self.device_count and devices[-1] == 0:
+            devices.pop()
+
+    def hear(self, report: Report) -> None:
+        if report.status is not None:
+            self.status = report.status
+        if report.missed_beats is not None:
+            self.missed_beats = report.missed_beats
+        if report.cached is not None:
+            self.cached = report.cached
+        if report.used is not None:
+            tracked = self._tracked()
+            heard = {
+                r: used - tracked[r] for r, used in report.used.items() if r in self.allocatable
+            }
+            self.set_untracked({r: n for r, n in (self.untracked | heard).items() if n > 0})
+
+    def set_untracked(self, untracked: Mapping[str, int]) -> None:
+        self._take(self.untracked, -1)
+        self.untracked = FrozenMap(untracked) if untracked else EMPTY
+        self._take(self.untracked, 1)
+
+    def _tracked(self) -> Counter[str]:
+        """The part of a node's reported use that its own workloads explain."""
+        total: Counter[str] = Counter()
+        for placement in self.placements.values():
+            if placement.state in ("running", "paused"):
+                total.update(self.charge(placement))
+        return total
+
+    def implied_report(self) -> Report:
+        """The report that would put a new book, with the same workloads, in this condition."""
+        tracked = self._tracked() if self.untracked else Counter()
+        return Report(
+            status=None if self.status == "ready" else self.status,
+            missed_beats=self.missed_beats or None,
+            used=FrozenMap({r: n + tracked[r] for r, n in self.untracked.items()}) or None,
+            cached=self.cached or None,
+        )
+
+    def gpu_share(self, gpu_memory: int) -> int:
+        """The thousandths of one of this node's devices that hold `gpu_memory`, rounded up."""
+        return -(-gpu_memory * DEVICE // self.machine.gpu_memory)
+
+    def state(self) -> NodeState:
+        free = {r: n for r, n in self.free.items() if n or r in self.allocatable}
+        charged = {r: self.allocatable.get(r, 0) - n for r, n in free.items()}
+        return NodeState(
+            node=nodes.assemble(self.name, self.machine, Report()),
+            status=self.status,
+            missed_beats=self.missed_beats,
+            cached=self.cached,
+            holds=self.holds,
+            allocatable=self.allocatable,
+            charged=FrozenMap(charged),
+            untracked=self.untracked,
+            free=FrozenMap(free),
+            devices=tuple(self.devices),
+            workloads=len(self.placements),
+            overbooked=min(self.devices, default=0) < 0 or any(self._overdrawn(charged)),
+        )
+
+    def _overdrawn(self, charged: Mapping[str, int]) -> Iterable[bool]:
+        """Going past a resource that is not `hard` is what the profile intends, and no fault."""
+        for resource, amount in charged.items():
+            if self.profile.admission.get(resource, "hard") == "hard":
+                yield amount > max(self.allocatable.get(resource, 0), 0)

@@ -1,0 +1,243 @@
+"""The engine: it keeps the books and the columns in step, and finds the best node for a workload.
+
+Few nodes change between two requests, and real fleets see few shapes. So costs are kept, and
+worked out again only for the rows that changed since they were last read. They are kept at two
+levels, and either gives the answer of a full scan:
+
+- For each pool (the nodes that pass filters 1 to 5), where the strategy's cost ignores the request.
+  All shapes share it. If the pool's best node has room, it is the answer.
+- For each shape, with the nodes that lack room left out.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from moorage.model.node import Machine, Report
+from moorage.model.profiles import Profile
+from moorage.model.quantities import DEVICE
+from moorage.model.records import Hold, Placement
+from moorage.model.rules import Term
+from moorage.model.tenant import Tenant
+from moorage.model.workload import Shape, Workload, shape_of
+from moorage.placement import filters, preferences
+from moorage.placement.arrays import ALL, Floats, Mask, Rows
+from moorage.placement.book import Book
+from moorage.placement.cache import Cache
+from moorage.placement.columns import Columns
+from moorage.placement.filters import Reach
+from moorage.placement.neighbours import Neighbours
+from moorage.placement.strategies.base import Strategy
+
+POOL_CACHE_BYTES = 64 * 2**20
+SHAPE_CACHE_BYTES = 96 * 2**20
+
+
+class Standings:
+    """A cost for each row, infinite for a row that is out, brought up to date when it is read."""
+
+    __slots__ = ("_costs", "_version")
+
+    def __init__(self) -> None:
+        self._costs: Floats | None = None
+        self._version = 0
+
+    def read(self, columns: Columns, work_out: Callable[[Rows], Floats]) -> Floats:
+        rows = columns.changed_since(self._version)
+        if self._costs is None or rows is ALL:
+            self._costs = work_out(ALL)
+        elif self._version != columns.version:
+            self._costs[rows] = work_out(rows)
+        self._version = columns.version
+        return self._costs
+
+
+class Pool:
+    """The nodes that pass filters 1 to 5 for one reach."""
+
+    __slots__ = ("columns", "eligible", "located", "standings", "tiered")
+
+    def __init__(self, columns: Columns, books: dict[str, Book], reach: Reach) -> None:
+        self.columns = columns
+        self.eligible = self.located = columns.present  # `located` stops short of the taints
+        for reason, passing in filters.fixed(columns, books, reach):
+            self.eligible = self.eligible & passing
+            if reason != "taint":
+                self.located = self.eligible
+        self.tiered = preferences.tiered(columns, reach, self.eligible)
+        self.standings = Standings()
+
+    def leader(self) -> int:
+        """The best row by `Columns.order`, with or without room. Row 0 if the pool is empty."""
+        return int(self.standings.read(self.columns, self._costs).argmin())
+
+    def _costs(self, rows: Rows) -> Floats:
+        return np.where(self.eligible[rows], self.columns.order[rows], np.inf)
+
+
+class Engine:
+    def __init__(self, profile: Profile, strategy: Strategy) -> None:
+        self.profile = profile
+        self.strategy = strategy
+        self.books: dict[str, Book] = {}  # in the order of joining
+        self.tenants: dict[str, Tenant] = {}
+        self.neighbours = Neighbours(self.books)
+        self._pools: Cache[Pool] = Cache(POOL_CACHE_BYTES)
+        self._shapes: Cache[Standings] = Cache(SHAPE_CACHE_BYTES)
+        self._lay_out(0)
+
+    # Deciding
+
+    def choose(self, workload: Workload) -> Book | None:
+        """The best node for `workload`, or None if it fits nowhere. This changes no books."""
+        columns, strategy, shape = self.columns, self.strategy, shape_of(workload)
+        reach = filters.reach_of(shape, self.tenants)
+        pool = self.pool(reach)
+        concerned = self.neighbours.concern(shape)
+        plain = not (concerned or pool.tiered or shape.prefer or shape.warm)
+
+        if plain and strategy.roomiest_first:
+            row = pool.leader()
+            if pool.eligible[row] and self._has_room(row, shape):
+                return columns.books[row]
+
+        costs = self._costs(pool, reach, shape)
+        if plain and not strategy.picks_for_itself:
+            row = int(costs.argmin())
+            return columns.books[row] if costs[row] < np.inf else None
+
+        passing = costs < np.inf
+        for _, _, mask in self.neighbour_filters(shape, pool) if concerned else ():
+            passing &= mask
+        rows = np.flatnonzero(passing)
+        if not len(rows):
+            return None
+        rows = preferences.narrow(columns, reach, shape, rows)
+        return columns.books[strategy.pick(columns, rows, costs, workload)]
+
+    def seat(self, book: Book, workload: Workload, id: int) -> Placement:
+        """The placement of `workload` on a node that has room for it, devices and all."""
+        shape = shape_of(workload)
+        gpu = book.gpu_share(shape.gpu_memory) if shape.gpu_memory else shape.request.get("gpu", 0)
+        gpus: tuple[int, ...] = ()
+        if gpu >= DEVICE:
+            gpus = tuple(
+                [i for i, free in enumerate(book.devices) if free == DEVICE][: gpu // DEVICE]
+            )
+        elif gpu:
+            gpus = (self.strategy.device(book.devices, gpu),)
+        return Placement(id, workload, book.name, gpus, min(gpu, DEVICE), "reserved")
+
+    def pool(self, reach: Reach) -> Pool:
+        return self._pools.get(reach) or self._pools.put(
+            reach, Pool(self.columns, self.books, reach), 10 * self.columns.width
+        )
+
+    def neighbour_filters(
+        self, shape: Shape, pool: Pool
+    ) -> Iterator[tuple[str, Term | None, Mask]]:
+        strict = any(rule.strict for rule in shape.spread)
+        visible = filters.visible_to(self.columns, shape.tenant) if strict else pool.located
+        return self.neighbours.filters(self.columns, shape, pool.located, visible)
+
+    def _has_room(self, row: int, shape: Shape) -> bool:
+        return all(passes for _, passes in filters.room(self.columns, shape, row))
+
+    def _costs(self, pool: Pool, reach: Reach, shape: Shape) -> Floats:
+        columns, strategy = self.columns, self.strategy
+
+        def work_out(rows: Rows) -> Floats:
+            passing = pool.eligible[rows]
+            for _, mask in filters.room(columns, shape, rows):
+                passing = passing & mask
+            if strategy.order is not None:  # so cheap that it is not worth picking the rows out
+                return np.where(passing, strategy.cost(columns, rows, shape), np.inf)
+            costs = np.full(len(passing), np.inf)
+            if len(fitting := passing.nonzero()[0]):
+                chosen = fitting if isinstance(rows, slice) else rows[fitting]
+                costs[fitting] = strategy.cost(columns, chosen, shape)
+            return costs
+
+        key = reach, shape.request, shape.gpu_memory
+        standings = self._shapes.get(key) or self._shapes.put(key, Standings(), 8 * columns.width)
+        return standings.read(columns, work_out)
+
+    # Booking
+
+    def book(self, placement: Placement) -> None:
+        book = self.books[placement.node]
+        self.neighbours.add(placement)
+        book.add(placement)
+        self.columns.write_balance(book)
+
+    def unbook(self, placement: Placement) -> None:
+        book = self.books[placement.node]
+        book.remove(placement)
+        self.neighbours.remove(placement)
+        self.columns.write_balance(book)
+
+    def restate(self, old: Placement, new: Placement) -> None:
+        """Change a placement's state. It stays on its node, so its neighbours see no change."""
+        book = self.books[old.node]
+        book.remove(old)
+        book.add(new)
+        self.columns.write_balance(book)
+
+    def learn(self, placement: Placement) -> None:
+        """Tell the strategy of a booking that is there to stay."""
+        gpu = placement.gpu_share * len(placement.gpus)
+        if self.strategy.learn(self.columns, shape_of(placement.request), gpu):
+            self._shapes.clear()
+
+    # Nodes
+
+    def expect(self, more: int) -> None:
+        """Make room at once for many nodes that are about to join."""
+        self._lay_out(len(self.books) + more)
+
+    def join(self, name: str, machine: Machine) -> Book:
+        if len(self.columns.books) == self.columns.width:
+            self._lay_out(len(self.books) * 5 // 4)
+        book = self.books[name] = Book(name, machine, self.profile)
+        self.columns.append(book)
+        self._forget()
+        return book
+
+    def leave(self, book: Book) -> None:
+        del self.books[book.name]
+        self.columns.blank(book)
+        if len(self.books) < len(self.columns.books) // 2:
+            self._lay_out(len(self.books) * 5 // 4)
+        self._forget()
+
+    def redeclare(self, book: Book, machine: Machine) -> None:
+        self.columns.blank(book)
+        book.declare(machine)
+        self.columns.write(book)
+        self._forget()
+
+    def hear(self, book: Book, report: Report) -> None:
+        status, cached = book.status, book.cached
+        book.hear(report)
+        self.columns.write_condition(book, cached)
+        if book.status != status:
+            self._forget()
+
+    def hold(self, book: Book, holds: tuple[Hold, ...]) -> None:
+        book.holds = holds
+        self.columns.write_condition(book, book.cached)
+        self._forget()
+
+    def _lay_out(self, rows: int) -> None:
+        """Start new columns, without the rows of the nodes that have left."""
+        self.columns = Columns(rows + 8, self.profile, self.strategy.order)
+        for book in self.books.values():
+            self.columns.append(book)
+        self.neighbours.renumber()
+        self._forget()
+
+    def _forget(self) -> None:
+        """Filters 1 to 5 may have a new answer. That is rare, so start afresh rather than patch."""
+        self.strategy.forget_rows()
+        self._pools.clear()
+        self._shapes.clear()

@@ -1,0 +1,89 @@
+"""The filters, in their order. Placing, explaining, ranking and counting all run these.
+
+    1-5  tenancy, health, pin, selector, taints    `fixed`: no booking changes them
+    6    affinity, anti-affinity, spread           `Neighbours.filters`
+    7    resources and caps                        `room`: each row's own books
+
+Each yields a reason, and the nodes that pass.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+import numpy as np
+from msgspec import Struct
+
+from moorage.model.selectors import Selector
+from moorage.model.taints import Taint, Toleration, untolerated
+from moorage.model.tenant import Tenancy, Tenant
+from moorage.model.workload import Shape
+from moorage.placement.arrays import Ints, Mask, Rows
+from moorage.placement.book import Book
+from moorage.placement.columns import Columns
+
+SHORT = "insufficient_"  # starts the reason for a lack of a resource
+
+
+class Reach(Struct, frozen=True, cache_hash=True, gc=False):
+    """What filters 1 to 5 read of a request. Many shapes share one."""
+
+    tenancy: Tenancy
+    tenant: str | None  # None where it makes no difference, so that tenants share cache entries
+    node: str | None
+    selector: Selector
+    tolerations: tuple[Toleration, ...]
+
+
+def reach_of(shape: Shape, tenants: Mapping[str, Tenant]) -> Reach:
+    tenancy: Tenancy = "shared"
+    if shape.tenant is not None:
+        settings = tenants.get(shape.tenant)
+        if settings is not None and (settings.locked or shape.tenancy is None):
+            tenancy = settings.tenancy
+        else:
+            tenancy = shape.tenancy or "shared"
+    tenant = None if tenancy == "shared" else shape.tenant
+    return Reach(tenancy, tenant, shape.node, shape.selector, shape.tolerations)
+
+
+def visible_to(columns: Columns, tenant: str | None) -> Mask:
+    """The nodes that a tenant may know of: the shared ones, and its own."""
+    return columns.present & columns.traits["tenant"].among({None, tenant})
+
+
+def fixed(columns: Columns, books: Mapping[str, Book], reach: Reach) -> Iterator[tuple[str, Mask]]:
+    owners = {reach.tenant} if reach.tenancy == "dedicated" else {reach.tenant, None}
+    yield "tenancy", columns.present & columns.traits["tenant"].among(owners)
+    yield "health", columns.ready & ~columns.held
+    if reach.node is not None:
+        pinned = np.zeros(columns.width, np.bool_)
+        if reach.node in books:
+            pinned[books[reach.node].row] = True
+        yield "pin", pinned
+    if reach.selector.requirements:
+        yield "selector", columns.labels.select(reach.selector)
+    if "taints" in columns.traits:
+        yield "taint", objections(columns, reach.tolerations, soft=False) == 0
+
+
+def objections(columns: Columns, tolerations: tuple[Toleration, ...], *, soft: bool) -> Ints:
+    """How many of each node's hard taints, or soft ones, are not tolerated."""
+    category = columns.traits["taints"]
+    kinds = cast(list[tuple[Taint, ...] | None], category.values)
+    counts = [sum(t.soft == soft for t in untolerated(each or (), tolerations)) for each in kinds]
+    return np.array(counts)[category.codes]
+
+
+def needs(shape: Shape) -> Mapping[str, int]:
+    """What `Columns.room` must have for this shape."""
+    return {**shape.request, "gpu_memory": shape.gpu_memory} if shape.gpu_memory else shape.request
+
+
+def room(columns: Columns, shape: Shape, rows: Rows | int) -> Iterator[tuple[str, Any]]:
+    """For `rows` this yields masks, and for one row booleans."""
+    for resource, amount in needs(shape).items():
+        yield SHORT + resource, columns.room.get(resource, columns.zeros)[rows] >= amount
+    # `max_starting` is last, so that a node which fails it is known to have room.
+    for cap in ("max_workloads", "max_starting"):
+        if cap in columns.caps:
+            yield cap, columns.caps[cap][rows] > 0

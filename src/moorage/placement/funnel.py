@@ -1,0 +1,65 @@
+"""Runs every filter over every node, and records which one each node fails first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from moorage.model.rules import Term
+from moorage.model.workload import Shape
+from moorage.placement import filters
+from moorage.placement.arrays import ALL, Mask
+from moorage.placement.engine import Engine
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    reason: str
+    term: Term | None
+    entering: Mask  # the nodes that passed every earlier stage
+    passing: Mask  # the nodes that would pass this one, whether they got here or not
+    dropped: int
+
+
+class Funnel:
+    def __init__(self, engine: Engine, shape: Shape) -> None:
+        self.columns = engine.columns
+        self.shape = shape
+        self.reach = filters.reach_of(shape, engine.tenants)
+        self.checked = left = len(engine.books)
+        self.stages: list[Stage] = []
+        self.survivors = self.columns.present
+        for reason, term, passing in self._filters(engine):
+            entering, self.survivors = self.survivors, self.survivors & passing
+            before, left = left, int(np.count_nonzero(self.survivors))
+            self.stages.append(Stage(reason, term, entering, passing, before - left))
+
+    def _filters(self, engine: Engine) -> Iterator[tuple[str, Term | None, Mask]]:
+        for reason, passing in filters.fixed(self.columns, engine.books, self.reach):
+            yield reason, None, passing
+        yield from engine.neighbour_filters(self.shape, engine.pool(self.reach))
+        for reason, passing in filters.room(self.columns, self.shape, ALL):
+            yield reason, None, passing
+
+    def reasons(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for stage in self.stages:
+            if stage.dropped:
+                counts[stage.reason] = counts.get(stage.reason, 0) + stage.dropped
+        return counts
+
+    def passing(self, *reasons: str) -> Mask:
+        """The nodes that pass these filters, whatever they make of the others."""
+        mask = self.columns.present
+        for stage in self.stages:
+            if stage.reason in reasons:
+                mask = mask & stage.passing
+        return mask
+
+    def verdicts(self) -> dict[str, str]:
+        """The first filter that each node fails, or "fits". Other tenants' nodes are left out."""
+        verdicts = np.full(self.columns.width, "fits", object)
+        for stage in self.stages:
+            verdicts[stage.entering & ~stage.passing] = stage.reason
+        rows = np.flatnonzero(filters.visible_to(self.columns, self.shape.tenant))
+        return {self.columns.books[row].name: verdicts[row] for row in rows.tolist()}

@@ -1,0 +1,195 @@
+"""Puts a refusal into words: what was needed, and the nearest miss.
+
+A sentence draws only on nodes that passed the tenancy filter, so it never tells of another tenant.
+"""
+
+import math
+
+import numpy as np
+
+from moorage.model.errors import Refusal
+from moorage.model.frozen import FrozenMap
+from moorage.model.quantities import DEVICE, describe
+from moorage.model.rules import Spread
+from moorage.model.taints import untolerated
+from moorage.placement import counting, filters
+from moorage.placement.arrays import Mask
+from moorage.placement.book import Book
+from moorage.placement.columns import Columns
+from moorage.placement.filters import SHORT
+from moorage.placement.funnel import Funnel, Stage
+
+MOST_LISTED = 5
+
+
+def refusal(name: str, funnel: Funnel, copies: int = 1) -> Refusal:
+    """Why no node came through. `copies` is how many of this shape a gang needs at once."""
+    last = next((each for each in reversed(funnel.stages) if each.dropped), funnel.stages[0])
+    code, message = _diagnose(funnel, last)
+    # Health and neighbours change by themselves, and workloads end. The other filters stay.
+    lasting = funnel.passing("tenancy", "pin", "selector", "taint")
+    empty_room = counting.copies_when_empty(funnel.columns, funnel.shape, lasting, copies)
+    return Refusal(
+        workload=name,
+        code=code,
+        message=message,
+        checked=funnel.checked,
+        reasons=FrozenMap(funnel.reasons()),
+        retryable=empty_room >= copies,
+    )
+
+
+def refusal_to_resume(
+    name: str, columns: Columns, book: Book, more: dict[str, int]
+) -> Refusal | None:
+    """Why a paused workload cannot have `more` on its own node, or None if it can."""
+    if book.status != "ready":
+        code, reason = "no_nodes", "health"
+        message = f"cannot resume on {book.name}, which is {book.status}"
+    else:
+        room = {resource: int(columns.room[resource][book.row]) for resource in more}
+        short = next((resource for resource in more if 0 < more[resource] > room[resource]), None)
+        if short is None:
+            return None
+        code, reason = "insufficient_resources", SHORT + short
+        message = (
+            f"needs {describe(short, more[short], math.ceil)} more {short} to resume; "
+            f"{book.name} has {describe(short, max(room[short], 0))} free"
+        )
+    reasons = FrozenMap({reason: 1})
+    return Refusal(
+        workload=name, code=code, message=message, checked=1, reasons=reasons, retryable=True
+    )
+
+
+def _diagnose(funnel: Funnel, stage: Stage) -> tuple[str, str]:
+    """The code and the sentence, from the stage that dropped the last nodes."""
+    match stage.reason:
+        case "tenancy" | "health":
+            dedicated = funnel.reach.tenancy == "dedicated"
+            return "no_dedicated_nodes" if dedicated else "no_nodes", _no_nodes(funnel)
+        case "pin":
+            return "no_match", _pin(funnel, stage)
+        case "selector":
+            return "no_match", _selector(funnel, stage)
+        case "taint":
+            return "no_match", _taint(funnel, stage)
+        case "affinity" | "anti_affinity" | "spread":
+            return "no_match", _neighbours(funnel, stage)
+        case "max_workloads":
+            return "insufficient_resources", f"{_at_cap(funnel, stage)} its max_workloads"
+        case "max_starting":
+            return "throttled", f"{_at_cap(funnel, stage)} its max_starting; confirm those first"
+    return "insufficient_resources", _resources(funnel, stage)
+
+
+def _no_nodes(funnel: Funnel) -> str:
+    reach, columns = funnel.reach, funnel.columns
+    which = {
+        "shared": "shared node",
+        "dedicated": f"node dedicated to {reach.tenant}",
+        "either": f"shared node or node dedicated to {reach.tenant}",
+    }[reach.tenancy]
+    allowed = funnel.passing("tenancy")
+    if not allowed.any():
+        return f"the fleet has no {which}"
+    held = np.count_nonzero(allowed & columns.ready)
+    unready = np.count_nonzero(allowed) - held
+    return f"no {which} is ready and undrained ({unready} not ready, {held} held by a drain)"
+
+
+def _pin(funnel: Funnel, stage: Stage) -> str:
+    known = stage.passing & filters.visible_to(funnel.columns, funnel.shape.tenant)
+    if not known.any():
+        return f"is pinned to {funnel.reach.node}, and it can use no node of that name"
+    book = _first(funnel, known)
+    if not funnel.passing("tenancy")[book.row]:
+        state = f"outside its tenancy ({funnel.reach.tenancy})"
+    else:
+        state = "held by a drain" if book.status == "ready" else book.status
+    return f"is pinned to {book.name}, which is {state}"
+
+
+def _selector(funnel: Funnel, stage: Stage) -> str:
+    labels, left = funnel.columns.labels, stage.entering
+    requirements = funnel.reach.selector.requirements
+    # A requirement that fails alone explains more than one that fails only with the others.
+    hopeless = [each for each in requirements if not (left & labels.satisfy(each)).any()]
+    met: list[str] = []
+    for requirement in hopeless or requirements:
+        passing = left & labels.satisfy(requirement)
+        if not passing.any():
+            break
+        left = passing
+        met.append(str(requirement))
+    category = labels[requirement.key]
+    codes, first_rows = np.unique(category.codes[left & (category.codes > 0)], return_index=True)
+    nodes = f"available nodes with {','.join(met)}" if met else "available nodes"
+    if not len(codes):
+        return f"needs {requirement}; none of the {nodes} has the label {requirement.key}"
+    shown = [str(category.values[code]) for code in codes[first_rows.argsort()[:MOST_LISTED]]]
+    more = f" and {len(codes) - len(shown):,} more" if len(codes) > len(shown) else ""
+    return f"needs {requirement}; the {nodes} have {requirement.key}: {', '.join(shown)}{more}"
+
+
+def _taint(funnel: Funnel, stage: Stage) -> str:
+    book = _first(funnel, stage.entering)
+    taint = next(
+        t for t in untolerated(book.machine.taints, funnel.reach.tolerations) if not t.soft
+    )
+    return (
+        f"every matching node has a taint that it does not tolerate, such as {taint} on {book.name}"
+    )
+
+
+def _neighbours(funnel: Funnel, stage: Stage) -> str:
+    term = stage.term
+    if term is None:
+        return "every eligible node is ruled out by the anti-affinity of a workload already placed"
+    others = f"workloads with {term.selector}" if term.selector.requirements else "other workloads"
+    domain = term.topology or "node"
+    if term.topology and not funnel.columns.labels[term.topology].codes[stage.entering].any():
+        return f"its {stage.reason} rule needs the label {domain}, which no eligible node has"
+    if isinstance(term, Spread):
+        return (
+            f"must keep {others} within {term.max_skew} of each other in every {domain}, "
+            "and no eligible node would"
+        )
+    if stage.reason == "affinity":
+        return f"must share a {domain} with {others}, and no eligible node does"
+    return f"must not share a {domain} with {others}, and every eligible node does"
+
+
+def _resources(funnel: Funnel, last: Stage) -> str:
+    stages = [each for each in funnel.stages if each.reason.startswith(SHORT)]
+    eligible = stages[0].entering
+    hopeless = next((each for each in stages if not (eligible & each.passing).any()), None)
+    if hopeless is not None:
+        return _nearest_miss(funnel, hopeless, eligible, "an eligible node")
+    earlier = [each for each in stages if each.dropped and each is not last]
+    enough = " and ".join(each.reason.removeprefix(SHORT) for each in earlier)
+    return _nearest_miss(funnel, last, last.entering, f"an eligible node with enough {enough}")
+
+
+def _nearest_miss(funnel: Funnel, stage: Stage, among: Mask, node: str) -> str:
+    columns, resource = funnel.columns, stage.reason.removeprefix(SHORT)
+    need = filters.needs(funnel.shape)[resource]
+    needs = f"needs {describe(resource, need, math.ceil)} {resource}"
+    if resource == "gpu":
+        needs += " on one device" if need < DEVICE else ", as whole devices"
+    capacity = columns.gpu_memory if resource == "gpu_memory" else columns.capacity.get(resource)
+    if capacity is None or not capacity[among].any():
+        return f"{needs}; there is none on {node}"
+    rows = np.flatnonzero(among & (capacity > 0))
+    row = rows[columns.room[resource][rows].argmax()]
+    most = "largest capacity of" if columns.room[resource] is capacity else "most free on"
+    amount = describe(resource, max(int(columns.room[resource][row]), 0))
+    return f"{needs}; the {most} {node} is {amount} ({columns.books[row].name})"
+
+
+def _at_cap(funnel: Funnel, stage: Stage) -> str:
+    return f"every eligible node with room, such as {_first(funnel, stage.entering).name}, is at"
+
+
+def _first(funnel: Funnel, mask: Mask) -> Book:
+    return funnel.columns.books[int(mask.argmax())]

@@ -1,0 +1,42 @@
+"""What the engine asks of a strategy. The lowest cost wins, and the first row wins a tie."""
+
+from collections.abc import Callable
+
+from moorage.model.workload import Shape, Workload
+from moorage.placement.arrays import Floats, Ints, Rows
+from moorage.placement.book import Book
+from moorage.placement.columns import Columns
+
+
+class Strategy:
+    # A cost that ignores the request. It is worked out once when a node changes, and every shape
+    # reads it from `Columns.order`.
+    order: Callable[[Book], float] | None = None
+
+    # The best node by `order` tends to have room, so it pays to try that one before any search.
+    roomiest_first = False
+
+    # `pick` must be shown every candidate, since `cost` does not tell which one wins.
+    picks_for_itself = False
+
+    def cost(self, columns: Columns, rows: Rows, shape: Shape) -> Floats:
+        """A finite cost for each row. It is cached, and worked out again only for changed rows.
+
+        So it may depend on the row's own columns and on what the shape needs, and on nothing else.
+        A strategy with no `order` is asked only about rows that have room.
+        """
+        return columns.order[rows]
+
+    def pick(self, columns: Columns, rows: Ints, costs: Floats, workload: Workload) -> int:
+        return int(rows[costs[rows].argmin()])
+
+    def device(self, free: list[int], share: int) -> int:
+        """The device for a share of a GPU, on a node where one has room: the fullest that fits."""
+        return free.index(min(left for left in free if left >= share))
+
+    def learn(self, columns: Columns, shape: Shape, gpu: int) -> bool:
+        """Note a workload that was booked with `gpu` thousandths. True if costs have changed."""
+        return False
+
+    def forget_rows(self) -> None:
+        """Nodes have joined, left or been relabelled, so what is kept by row is stale."""
