@@ -1,0 +1,49 @@
+"""Change records: everything that a command did, numbered without gaps."""
+
+from collections import deque
+from itertools import islice
+
+from msgspec import Struct
+
+from moorage.model.errors import MoorageError
+from moorage.model.records import NodeState, Placement
+from moorage.model.tenant import Tenant
+
+
+class Change(Struct, frozen=True, gc=False):
+    """The whole new `value` of one workload, node or tenant, and the `cause` of it.
+
+    Keeping the last value of each is enough to follow a fleet. A workload is gone when its state is
+    `ended`, and a node when the cause is `removed`.
+    """
+
+    number: int
+    cause: str
+    value: Placement | NodeState | Tenant
+
+
+class HistoryGone(MoorageError):
+    """The changes that were asked for are no longer kept. List the fleet again."""
+
+    code = "history_gone"
+
+
+class Journal:
+    """The most recent changes."""
+
+    def __init__(self, length: int) -> None:
+        self.last = 0
+        self._kept: deque[Change] = deque(maxlen=length)
+
+    def add(self, cause: str, value: Placement | NodeState | Tenant) -> None:
+        self.last += 1
+        self._kept.append(Change(self.last, cause, value))
+
+    def after(self, number: int) -> list[Change]:
+        wanted = self.last - number
+        if not 0 <= wanted <= len(self._kept):
+            raise HistoryGone(
+                f"cannot resume after change {number}: the last is {self.last} and "
+                f"{len(self._kept)} are kept; list the fleet again, or raise its history"
+            )
+        return list(islice(reversed(self._kept), wanted))[::-1]
