@@ -1,0 +1,126 @@
+"""Turns a table's row into the fields that a YAML file would have given."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from moorage.formats import trees
+from moorage.formats.document import FileError
+from moorage.formats.headers import MAPPINGS, QUANTITIES, Heading
+from moorage.model import fields, limits, quantities
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import quote
+
+_LISTS = ("taints", "tolerations", "cached", "warm")
+_NESTED = (*MAPPINGS, *_LISTS, "selector", "affinity", "anti_affinity", "spread", "prefer")
+_NUMERIC = (
+    *QUANTITIES, *MAPPINGS[1:], "count", "num_gpu", "max_starting", "max_workloads",
+    "missed_beats", "arrival", "departure", "duration",
+)  # fmt: skip
+_UNUSED = ("qos", "pod_phase", "scheduled_time")  # openb's, which placement has no use for
+
+_NUMBER = re.compile(r"(\d[\d.,'\u2019 ]*?)([eE][+-]?\d+)? ?([A-Za-z]*)", re.ASCII)
+_GROUPED = re.compile(r"([1-9]\d{0,2}([.,'\u2019 ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
+
+
+def row_fields(
+    cells: Iterable[tuple[Heading, str]], delimiter: str, of_node: bool
+) -> dict[str, Any]:
+    """The fields of one row, from its cells that are not empty."""
+    row: dict[str, Any] = {}
+    for heading, cell in cells:
+        if heading.field in _UNUSED:
+            continue
+        path = (heading.field,) if heading.key is None else (heading.field, heading.key)
+        try:
+            value = _value(heading, cell, delimiter)
+        except InvalidInput as error:
+            raise error.under(*path) from None
+        _merge(row, heading.field, value if heading.key is None else {heading.key: value})
+    if "num_gpu" in row:
+        row["gpu"] = _devices_times_share(row.pop("num_gpu"), row.get("gpu", 1))
+    if model := row.pop("gpu_model", None):
+        _add_gpu_model(row, model, of_node)
+    return row
+
+
+def _value(heading: Heading, cell: str, delimiter: str) -> Any:
+    whole_field = heading.key is None
+    if whole_field and heading.field in _NESTED and cell[0] in "[{":
+        try:
+            return trees.read_yaml("the cell", cell).data
+        except FileError as error:
+            raise InvalidInput(error.cause) from None
+    if whole_field and heading.field in MAPPINGS:
+        return _pairs(cell)
+    if heading.field in _LISTS:
+        return _parts(cell)
+    if heading.field in _NUMERIC and (match := _NUMBER.fullmatch(" ".join(cell.split()))):
+        return _plain_number(match[1], delimiter) + (match[2] or "") + (match[3] or heading.unit)
+    return cell + heading.unit if heading.unit and cell[-1].isdigit() else cell
+
+
+def _plain_number(digits: str, delimiter: str) -> str:
+    """A spreadsheet's number, less its thousands separators and with a point for decimals."""
+    grouped = _GROUPED.fullmatch(digits)
+    if grouped is None:
+        return digits.replace(",", ".")
+    integer, separator, decimals = grouped.groups()
+    plain = integer.replace(separator, "")
+    if decimals or separator not in ".," or integer.count(separator) > 1:
+        return f"{plain}.{decimals}" if decimals else plain
+    # One point or comma before three digits: only the delimiter hints at what it means. Where the
+    # comma is for decimals, spreadsheets do not put commas between cells.
+    if delimiter == ",":
+        return plain if separator == "," else digits
+    raise InvalidInput(
+        f"{quote(digits)} could be {plain} or {float(digits.replace(',', '.')):g}; "
+        "save it without thousands separators, and with other than three decimals"
+    )
+
+
+def _parts(cell: str) -> list[str]:
+    return [part.strip() for part in re.split(r"[,;\n]", cell) if part.strip()]
+
+
+def _pairs(cell: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for part in _parts(cell):
+        key, equals, value = (piece.strip() for piece in part.partition("="))
+        if not equals:
+            raise InvalidInput(f"{quote(part)} has no value; write pairs like zone=a,rack=7")
+        if key in pairs:
+            raise InvalidInput(f"{quote(key)} is given twice; keep one")
+        pairs[key] = value
+    return pairs
+
+
+def _merge(row: dict[str, Any], field: str, value: Any) -> None:
+    """Several columns may feed one mapping, as `labels` and `label.zone` do."""
+    if field not in row:
+        row[field] = value
+    elif not (isinstance(value, dict) and isinstance(row[field], dict)):
+        raise InvalidInput("expected pairs like zone=a,rack=7", (field,))
+    elif twice := row[field].keys() & value:
+        raise InvalidInput(f"{quote(min(twice))} is given twice; keep one", (field,))
+    else:
+        row[field] |= value
+
+
+def _devices_times_share(devices: str, share: str | int) -> str | int:
+    count = fields.field("num_gpu", fields.whole, devices, 0, limits.DEVICES)
+    each = fields.field("gpu", quantities.parse, "gpu", share)
+    if count > 1 and each != quantities.DEVICE:
+        raise InvalidInput("several devices must each be whole; make the share 1000m", ("gpu",))
+    return quantities.write("gpu", count * each)
+
+
+def _add_gpu_model(row: dict[str, Any], model: str, of_node: bool) -> None:
+    """For a node this is a label. For a workload it is the models that will do, split by `|`."""
+    models = [each.strip() for each in model.split("|")]
+    if of_node:
+        _merge(row, "labels", {"gpu_model": model})
+    elif isinstance(row.get("selector"), str):
+        row["selector"] += f",gpu_model in ({','.join(models)})"
+    else:
+        _merge(row, "selector", {"gpu_model": models})

@@ -1,0 +1,126 @@
+"""What fleet files and workloads files share: opening one, and its lists of named entries."""
+
+import inspect
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, Generic, TypeVar
+
+from moorage.formats import disk, tables, trees
+from moorage.formats.disk import PathLike
+from moorage.formats.document import Document
+from moorage.formats.headers import QUANTITIES
+from moorage.model import fields
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import field, quote
+from moorage.model.node import Node
+from moorage.model.workload import Workload
+
+T = TypeVar("T", Node, Workload)
+
+_KINDS = {".yaml": "yaml", ".yml": "yaml", ".json": "json", ".csv": "table", ".tsv": "table"}
+_LOOKS_LIKE_YAML = re.compile(r"^(---|- |[{\[]|(nodes|workloads|items|kind):)", re.MULTILINE)
+
+
+def open_document(path: PathLike, section: str, columns: Collection[str]) -> Document:
+    """Read a file by its suffix, or by its look. A table or a bare list is taken as `section`."""
+    name, text = disk.display_name(path), disk.read_text(path)
+    kind = _KINDS.get(PurePath(path).suffix.lower())
+    if kind == "json" or (kind is None and re.match(r'\s*(\[\s*)?\{\s*"', text)):
+        return trees.read_json(name, text)
+    if kind == "yaml" or (kind is None and _LOOKS_LIKE_YAML.search(text)):
+        return trees.read_yaml(name, text)
+    return tables.read_table(name, text, section, columns)
+
+
+def sections(document: Document, main: str, known: Collection[str]) -> Document:
+    """The document with its top level checked. `x-` fields are free, as a home for YAML anchors."""
+    if isinstance(document.data, list):
+        return Document(
+            document.name,
+            {main: document.data},
+            lambda error: document.locate(InvalidInput(error.cause, error.path[1:])),
+        )
+    with document.blame():
+        data = document.data
+        if isinstance(data, dict):
+            data = {key: value for key, value in data.items() if not key.startswith("x-")}
+        data = fields.record(data, known, required=[main])
+    kept = {key: value for key, value in data.items() if value != "" or key == main}
+    return Document(document.name, kept, document.locate)
+
+
+def field_names(kind: type, *extra: str) -> tuple[str, ...]:
+    """A file has the same fields as the constructor has."""
+    return (*inspect.signature(kind).parameters, *extra)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry(Generic[T]):
+    """One item of a list. `extras` are its fields that are for the file, not the constructor."""
+
+    index: int
+    value: T
+    count: int
+    extras: dict[str, Any]
+
+    def copies(self) -> Iterator[T]:
+        if self.count == 1:
+            yield self.value
+        else:
+            for number in range(1, self.count + 1):
+                yield self.value.named(f"{self.value.name}-{number}")
+
+
+def entries(
+    document: Document, section: str, kind: type[T], extras: Collection[str], limit: int
+) -> list[Entry[T]]:
+    """Check a whole list, the counts and the names of its copies too."""
+    known = dict.fromkeys(field_names(kind, "count", *extras))
+    found: list[Entry[T]] = []
+    total = 0
+    with document.blame(section):
+        items = document.data.get(section, [])
+        if not isinstance(items, list):
+            raise InvalidInput(f"expected a list, each item like - name: ..., not {quote(items)}")
+        for index, item in enumerate(items):
+            found.append(field(index, _entry, index, item, kind, known, extras, limit))
+            total += found[-1].count
+            if total > limit:
+                raise InvalidInput(f"brings the {section} over the limit of {limit:,}", (index,))
+        _check_names(found)
+    return found
+
+
+def _entry(
+    index: int,
+    item: object,
+    kind: type[T],
+    known: Collection[str],
+    extras: Collection[str],
+    limit: int,
+) -> Entry[T]:
+    # `labels:` with nothing after it means none. A quantity like that was forgotten or cut off.
+    given = {
+        key: value
+        for key, value in fields.record(item, known, required=["name"]).items()
+        if value != "" or key in ("name", "count", *QUANTITIES)
+    }
+    count = field("count", fields.whole, given.pop("count", 1), 0, limit)
+    own = {key: given.pop(key) for key in extras if key in given}
+    value = kind(**given)
+    if count > 1:
+        value.named(f"{value.name}-{count}")  # the longest name of a copy must be a name too
+    return Entry(index, value, count, own)
+
+
+def _check_names(found: list[Entry[T]]) -> None:
+    seen = set()
+    for entry in found:
+        for each in entry.copies():
+            key = each.tenant if isinstance(each, Workload) else None, each.name
+            if key in seen:
+                cause = f"{quote(each.name)} is given twice; rename one, or use count"
+                raise InvalidInput(cause, (entry.index, "name"))
+            seen.add(key)

@@ -1,0 +1,199 @@
+"""Fleet files: the nodes, what is on them already, and the settings. What is written reads back."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+from msgspec import structs
+
+from moorage.fleet.fleet import Fleet, state_of
+from moorage.formats import disk, entries, kubectl
+from moorage.formats.disk import PathLike
+from moorage.formats.document import Document, file_error
+from moorage.formats.entries import Entry
+from moorage.model import fields, limits, profiles
+from moorage.model import node as nodes
+from moorage.model import workload as workloads
+from moorage.model.errors import Conflict, InvalidInput
+from moorage.model.fields import field, quote
+from moorage.model.node import Node, parts_of
+from moorage.model.records import Placement
+from moorage.model.workload import Workload, shape_of
+from moorage.placement import strategies
+from moorage.placement.book import Book
+from moorage.placement.strategies.custom import Scorer
+
+_SETTINGS = ("profile", "strategy", *profiles.SETTINGS)
+_SECTIONS = ("nodes", "workloads", "tenants", *_SETTINGS)
+_ADOPTION = ("state", "gpus", "gpu_share")
+
+
+class FleetFile:
+    """A file that has been read once, and can be built into a fleet many times."""
+
+    def __init__(self, path: PathLike) -> None:
+        document = entries.open_document(path, "nodes", entries.field_names(Node, "count"))
+        if kubectl.is_listing(document.data):
+            document = kubectl.as_fleet(document)
+        self.document: Document = entries.sections(document, "nodes", _SECTIONS)
+        listed = entries.entries(self.document, "nodes", Node, ["holds"], limits.NODES)
+        self.nodes = [(entry, node) for entry in listed for node in entry.copies()]
+        self._workloads = entries.entries(
+            self.document, "workloads", Workload, (*_ADOPTION, "pinned"), limits.WORKLOADS
+        )
+
+    def build(
+        self,
+        strategy: str | Scorer | None = None,
+        profile: str | None = None,
+        order: list[int] | None = None,
+    ) -> Fleet:
+        """`strategy` and `profile` overrule the file's. `order` is that in which the nodes join."""
+        data = self.document.data
+        settings = {key: data[key] for key in _SETTINGS if key in data}
+        overruled: dict[str, Any] = {"strategy": strategy, "profile": profile}
+        with self.document.blame():
+            Fleet(**settings)
+        fleet = Fleet(**settings | {key: value for key, value in overruled.items() if value})
+        state_of(fleet).engine.expect(len(self.nodes))
+        with self.document.blame("tenants"):
+            _add_tenants(fleet, data.get("tenants"))
+        for position in order or range(len(self.nodes)):
+            entry, node = self.nodes[position]
+            with self._blame("nodes", entry):
+                fleet.put_node(node)
+                field("holds", _add_holds, fleet, node, entry.extras.get("holds"))
+        # Those that name their devices go first, so that the others are not given the same ones.
+        for item in sorted(
+            self._workloads, key=lambda each: "gpus" not in each.extras and _has_gpu(each)
+        ):
+            with self._blame("workloads", item):
+                _adopt(fleet, item)
+        for _, node in self.nodes:
+            if parts_of(node)[1].used:
+                fleet.put_node(node)  # again, now that its workloads explain some of what is used
+        return fleet
+
+    @contextmanager
+    def _blame(self, section: str, entry: Entry[Any]) -> Iterator[None]:
+        with self.document.blame(section, entry.index):
+            try:
+                yield
+            except Conflict as error:
+                raise InvalidInput(str(error)) from None
+
+
+def read_fleet(
+    path: PathLike, *, strategy: str | Scorer | None = None, profile: str | None = None
+) -> Fleet:
+    """The fleet in a file. `strategy` and `profile` overrule the file's own."""
+    return FleetFile(path).build(strategy, profile)
+
+
+def _has_gpu(entry: Entry[Workload]) -> bool:
+    return "gpu" in entry.value.resources or shape_of(entry.value).gpu_memory > 0
+
+
+def _add_tenants(fleet: Fleet, given: object) -> None:
+    seen = set()
+
+    def add(item: object) -> None:
+        name = fleet.put_tenant(**fields.record(item, ("name", "tenancy", "locked"), ["name"])).name
+        if name in seen:
+            raise InvalidInput(f"{quote(name)} is given twice; keep one", ("name",))
+        seen.add(name)
+
+    fields.items(given, add, limits.WORKLOADS)
+
+
+def _add_holds(fleet: Fleet, node: Node, given: object) -> None:
+    fields.items(
+        given, lambda hold: fleet.drain(node.name, **fields.record(hold, ("owner", "reason")))
+    )
+
+
+def _adopt(fleet: Fleet, entry: Entry[Workload]) -> None:
+    """In a fleet file `node` is where a workload is. It is also a pin only with `pinned`."""
+    shape, books = shape_of(entry.value), state_of(fleet).engine.books
+    node = shape.node
+    if node is None:
+        raise InvalidInput("has no node; add the one that it is on, or move it to a workloads file")
+    if node not in books:
+        raise InvalidInput(f"there is no node {quote(node)}{fields.guess(node, books)}", ("node",))
+    if not field("pinned", fields.flag, entry.extras.get("pinned", False)):
+        shape = structs.replace(shape, node=None)
+    options = {key: value for key, value in entry.extras.items() if key in _ADOPTION}
+    for each in entry.copies():
+        fleet.adopt(workloads.assemble(each.name, shape), node, **options)
+
+
+def write_fleet(fleet: Fleet, path: PathLike) -> None:
+    """Save a fleet, whole or not at all: as JSON if `path` ends in `.json`, else as YAML."""
+    check_writable(path)
+    data = fleet_fields(fleet)
+    as_json = PurePath(path).suffix.lower() == ".json"
+    text = json.dumps(data, indent=1, ensure_ascii=False) + "\n" if as_json else _yaml(data)
+    disk.write_whole(path, text.encode())
+
+
+def check_writable(path: PathLike) -> None:
+    if PurePath(path).suffix.lower() in (".csv", ".tsv"):
+        cause = "a table cannot hold both nodes and workloads; end the name in .yaml or .json"
+        raise file_error(str(path), None, cause)
+
+
+def fleet_fields(fleet: Fleet) -> dict[str, Any]:
+    state = state_of(fleet)
+    with state.lock:
+        engine = state.engine
+        strategy = strategies.name_of(engine.strategy)
+        data = {
+            "profile": engine.profile.name,
+            "strategy": None if strategy == engine.profile.default_strategy else strategy,
+            **engine.profile.overrides(),
+            "tenants": [structs.asdict(tenant) for tenant in engine.tenants.values()],
+            "nodes": [_node_fields(book) for book in engine.books.values()],
+            "workloads": [_placement_fields(each) for each in state.placements.values()],
+        }
+    return {key: value for key, value in data.items() if value or key == "nodes"}
+
+
+def _node_fields(book: Book) -> dict[str, Any]:
+    written = nodes.assemble(book.name, book.machine, book.implied_report()).to_dict()
+    return written | (
+        {"holds": [structs.asdict(hold) for hold in book.holds]} if book.holds else {}
+    )
+
+
+def _placement_fields(placement: Placement) -> dict[str, Any]:
+    shape = shape_of(placement.request)
+    where = {
+        "name": placement.workload,
+        "node": placement.node,
+        "state": placement.state,
+        "pinned": shape.node is not None,
+        "gpus": list(placement.gpus),
+        "gpu_share": placement.gpu_share if shape.gpu_memory else None,
+    }
+    asked = {key: value for key, value in placement.request.to_dict().items() if key not in where}
+    return {key: value for key, value in where.items() if value} | asked
+
+
+def _yaml(data: dict[str, Any]) -> str:
+    """One line for each node and workload, which is easy to read, search and compare."""
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+    def line(value: object) -> str:
+        options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 2**30}
+        return str(yaml.dump([value], Dumper=dumper, default_flow_style=True, **options))[1:-2]
+
+    lines = []
+    for key, value in data.items():
+        if value and isinstance(value, list):
+            lines += [f"{key}:", *(f"  - {line(item)}" for item in value)]
+        else:
+            lines.append(f"{key}: {line(value)}")
+    return "\n".join(lines) + "\n"

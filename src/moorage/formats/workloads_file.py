@@ -1,0 +1,102 @@
+"""Workloads files: what to place, in order."""
+
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from moorage.formats import entries, kubectl
+from moorage.formats.disk import PathLike
+from moorage.formats.document import Document
+from moorage.formats.entries import Entry
+from moorage.model import fields, limits
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import field, optional, quote
+from moorage.model.workload import Workload
+
+_EXTRAS = ("gang", "arrival", "departure", "duration")
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What is placed in one step: a workload, or a gang. Times are in seconds."""
+
+    index: int  # of its first entry in the file
+    workloads: list[Workload]
+    arrival: float | None
+    departure: float | None
+
+
+@dataclass(frozen=True)
+class WorkloadsFile:
+    document: Document
+    entries: list[Entry[Workload]]
+
+    def jobs(self) -> list[Job]:
+        """In order. A gang goes where its first member stands, and has that member's times."""
+        jobs: list[Job] = []
+        gangs: dict[object, Job] = {}
+        for entry in self.entries:
+            with self.document.blame("workloads", entry.index):
+                times, gang = _times(entry.extras), field("gang", _gang, entry)
+                if gang is None:
+                    jobs += [Job(entry.index, [each], *times) for each in entry.copies()]
+                elif entry.count:
+                    if gang not in gangs:
+                        gangs[gang] = Job(entry.index, [], *times)
+                        jobs.append(gangs[gang])
+                    if len(gangs[gang].workloads) + entry.count > limits.GANG:
+                        raise InvalidInput(f"is over the limit of {limits.GANG:,}", ("gang",))
+                    gangs[gang].workloads.extend(entry.copies())
+        return jobs
+
+
+def open_workloads(path: PathLike) -> WorkloadsFile:
+    columns = entries.field_names(Workload, "count", *_EXTRAS)
+    document = entries.open_document(path, "workloads", columns)
+    if kubectl.is_listing(document.data):
+        document = kubectl.as_workloads(document)
+    document = entries.sections(document, "workloads", ["workloads"])
+    found = entries.entries(document, "workloads", Workload, _EXTRAS, limits.WORKLOADS)
+    return WorkloadsFile(document, found)
+
+
+def read_workloads(path: PathLike) -> list[Workload]:
+    """The workloads of a file, in order and with each `count` expanded."""
+    return [workload for job in open_workloads(path).jobs() for workload in job.workloads]
+
+
+def _gang(entry: Entry[Workload]) -> object:
+    """`true` makes a gang of an entry's own copies. Entries with the same name for it share one."""
+    name = fields.name(entry.extras.get("gang", False))
+    if name.lower() in ("true", "yes", "false", "no"):
+        return entry.index if fields.flag(name) else None
+    return entry.value.tenant, name
+
+
+def _times(extras: dict[str, Any]) -> tuple[float | None, float | None]:
+    arrival = optional("arrival", _seconds, extras.get("arrival"))
+    departure = optional("departure", _seconds, extras.get("departure"))
+    duration = optional("duration", _seconds, extras.get("duration"))
+    if duration is not None:
+        if departure is not None:
+            raise InvalidInput("stands in for departure; give only one of the two", ("duration",))
+        departure = (arrival or 0) + duration
+    if departure is not None and departure < (arrival or 0):
+        raise InvalidInput("comes before its arrival", ("departure",))
+    return arrival, departure
+
+
+def _seconds(value: object) -> float:
+    text = fields.text(value)
+    try:
+        seconds = float(text)
+    except ValueError:
+        try:
+            moment = datetime.fromisoformat(text)
+            seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        except ValueError:
+            seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise InvalidInput(f"expected seconds, or a time like 2026-03-01T09:30, not {quote(value)}")
+    return seconds
