@@ -1,0 +1,55 @@
+"""The `moorage` command.
+
+Exit status: 0 done, 1 a valid request that could not be met, 2 bad input.
+"""
+
+import io
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from moorage.cli import ask, demo, place, replay
+from moorage.model.errors import InvalidInput, MoorageError
+
+app = typer.Typer(
+    help="Place workloads on a fleet of machines, and explain any refusal. Try: moorage demo",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo.demo)
+app.command()(place.place)
+app.command()(ask.explain)
+app.command()(ask.rank)
+app.command()(ask.capacity)
+app.add_typer(replay.app, name="replay")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"moorage {version('moorage')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show
+    try:
+        app(arguments, prog_name="moorage")
+    except MoorageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidInput) else 1)

@@ -1,0 +1,166 @@
+"""`moorage explain`, `rank` and `capacity`: questions about each workload by itself."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from msgspec import structs
+from rich.text import Text
+
+from moorage.cli import display, options
+from moorage.cli.place import refusal_text
+from moorage.fleet.fleet import Fleet
+from moorage.formats.workloads_file import open_workloads
+from moorage.model.errors import InvalidInput
+from moorage.model.records import Explanation
+from moorage.model.workload import Workload
+
+Answer = Callable[[Fleet, list[Workload], bool, bool], None]
+
+Subjects = Annotated[
+    Path | None,
+    typer.Argument(metavar="[WORKLOADS]", help="A file of workloads, in place of --cpu and so on."),
+]
+
+
+def _question(answer: Answer) -> Callable[..., None]:
+    """A command that asks about the workloads in a file, or about one that its options describe."""
+
+    def command(
+        fleet_path: options.FleetPath,
+        workloads_path: Subjects = None,
+        cpu: Annotated[str | None, typer.Option(help="Cores, such as 2 or 500m.")] = None,
+        memory: Annotated[str | None, typer.Option(help="Such as 16Gi.")] = None,
+        disk: Annotated[str | None, typer.Option(help="Such as 100Gi.")] = None,
+        gpu: Annotated[str | None, typer.Option(help="A share, or whole devices.")] = None,
+        selector: Annotated[str | None, typer.Option(help="Such as 'zone in (a,b)'.")] = None,
+        tenant: Annotated[str | None, typer.Option(help="Whose workload it is.")] = None,
+        strategy: options.StrategyName = None,
+        profile: options.ProfileName = None,
+        as_json: options.AsJson = False,
+        everything: options.AllRows = False,
+    ) -> None:
+        workloads = _subjects(
+            workloads_path,
+            cpu=cpu,
+            memory=memory,
+            disk=disk,
+            gpu=gpu,
+            selector=selector,
+            tenant=tenant,
+        )
+        answer(options.fleet(fleet_path, strategy, profile), workloads, as_json, everything)
+
+    command.__name__, command.__doc__ = answer.__name__, answer.__doc__
+    return command
+
+
+def _subjects(path: Path | None, **described: Any) -> list[Workload]:
+    if (path is None) != any(value is not None for value in described.values()):
+        raise InvalidInput("give either a workloads file, or options such as --cpu 2 --memory 8Gi")
+    if path is not None:
+        return [entry.value for entry in open_workloads(path).entries]
+    try:
+        return [Workload("workload", **described)]
+    except InvalidInput as error:
+        raise InvalidInput(f"--{error}") from None
+
+
+@_question
+def explain(fleet: Fleet, workloads: list[Workload], as_json: bool, everything: bool) -> None:
+    """Show where a workload would go, and what rules out each other node."""
+    answers = [(workload, fleet.explain(workload)) for workload in workloads]
+    if as_json:
+        display.print_json({"explanations": [_explanation_json(*each) for each in answers]})
+    else:
+        for index, (workload, explanation) in enumerate(answers):
+            if index:
+                display.say()
+            print_explanation(workload, explanation, everything)
+    display.advise_on_gpus(fleet)
+    raise typer.Exit(int(any(explanation.refusal for _, explanation in answers)))
+
+
+def _explanation_json(workload: Workload, explanation: Explanation) -> dict[str, Any]:
+    placement, refusal = explanation.placement, explanation.refusal
+    return {
+        **_subject_json(workload),
+        "node": placement and placement.node,
+        "gpus": placement and placement.gpus,
+        "refusal": refusal and structs.asdict(refusal),
+        "checked": explanation.checked,
+        "reasons": explanation.reasons,
+        "verdicts": explanation.verdicts,
+    }
+
+
+def print_explanation(workload: Workload, explanation: Explanation, everything: bool) -> None:
+    _print_subject(workload)
+    if placement := explanation.placement:
+        devices = f", on GPU {display.devices_text(placement)}" if placement.gpus else ""
+        display.say(f"would go to {placement.node}{devices}", "green")
+    if explanation.refusal:
+        display.console().print(refusal_text(explanation.refusal))
+    names: dict[str, list[str]] = {}
+    for name, verdict in explanation.verdicts.items():
+        names.setdefault(verdict, []).append(name)
+    fitting = explanation.checked - sum(explanation.reasons.values())
+    rows: list[list[display.Cell]] = []
+    for verdict, count in (*explanation.reasons.items(), ("fits", fitting)):
+        nodes = names.get(verdict, [])
+        listed = nodes if everything or len(nodes) <= 3 else [*nodes[:2], "..."]
+        share = display.bar(count / max(explanation.checked, 1))
+        rows.append([verdict, f"{count:,}", share, ", ".join(listed)])
+    display.print_table(["verdict", ">nodes", "", "which"], rows)
+
+
+@_question
+def rank(fleet: Fleet, workloads: list[Workload], as_json: bool, everything: bool) -> None:
+    """List every ready node by its score for a workload, best first."""
+    answers = [(workload, fleet.rank(workload)) for workload in workloads]
+    if as_json:
+        rankings = [
+            _subject_json(workload) | {"nodes": list(map(structs.asdict, ranked))}
+            for workload, ranked in answers
+        ]
+        display.print_json({"rankings": rankings})
+        return
+    for index, (workload, ranked) in enumerate(answers):
+        if index:
+            display.say()
+        _print_subject(workload)
+        shown, hidden = display.head(ranked, everything)
+        rows: list[list[display.Cell]] = [
+            [each.node, f"{each.score:.1f}", display.bar(each.score / 100, 20), _fits(each.fits)]
+            for each in shown
+        ]
+        display.print_table(["node", ">score", "", "fits"], rows, hidden)
+
+
+def _fits(fits: bool) -> Text:
+    return Text("yes", "green") if fits else Text("no", "red")
+
+
+@_question
+def capacity(fleet: Fleet, workloads: list[Workload], as_json: bool, everything: bool) -> None:
+    """Count how many more of a workload fit."""
+    answers = [(workload, fleet.capacity(workload)) for workload in workloads]
+    if as_json:
+        counts = [_subject_json(workload) | {"capacity": count} for workload, count in answers]
+        display.print_json({"capacities": counts})
+        return
+    shown, hidden = display.head(answers, everything)
+    rows = (
+        [display.name_text(w), display.request_text(w), "no limit" if n is None else f"{n:,}"]
+        for w, n in shown
+    )
+    display.print_table(["workload", "request", ">more that fit"], rows, hidden)
+
+
+def _subject_json(workload: Workload) -> dict[str, Any]:
+    return {"workload": workload.name, "tenant": workload.tenant}
+
+
+def _print_subject(workload: Workload) -> None:
+    display.say(f"{display.name_text(workload)}: {display.request_text(workload)}", "bold")

@@ -1,0 +1,140 @@
+"""Tables that read well in 80 columns. Users' text is only ever printed as text, never markup."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from moorage.fleet.fleet import Fleet, state_of
+from moorage.model.quantities import DEVICE, STANDARD, describe
+from moorage.model.records import NodeState, Placement
+from moorage.model.workload import Workload, shape_of
+from moorage.placement import filters, strategies
+
+MOST_ROWS = 30
+
+Cell = str | Text
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "", style: str = "") -> None:
+    console().print(Text(text, style))
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], hidden: int = 0) -> None:
+    """A heading that starts with > is aligned to the right. A long cell folds, and is never cut."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        right = heading.startswith(">")
+        table.add_column(heading.lstrip(">"), justify="right" if right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    console().print(table)
+    if hidden:
+        say(f"... and {hidden:,} more; --all prints them", "dim")
+
+
+def head(items: Sequence[Any], everything: bool) -> tuple[Sequence[Any], int]:
+    """The items to print, and how many are left out."""
+    shown = items if everything else items[:MOST_ROWS]
+    return shown, len(items) - len(shown)
+
+
+def bar(fraction: float, width: int = 8) -> Text:
+    """Only what is quite empty looks empty, and only what is quite full looks full."""
+    full, empty = "█░" if "utf" in (sys.stdout.encoding or "").lower() else "#."
+    filled = width if fraction >= 1 else min(math.ceil(max(fraction, 0) * width), width - 1)
+    colour = "red" if fraction > 1 else "yellow" if fraction >= 0.9 else "green"
+    return Text.assemble((full * filled, colour), (empty * (width - filled), "dim"))
+
+
+def request_text(workload: Workload) -> str:
+    needs = filters.needs(shape_of(workload))
+    return ", ".join(f"{describe(r, n, math.ceil)} {r}" for r, n in needs.items()) or "nothing"
+
+
+def name_text(workload: Workload) -> str:
+    return workload.name if workload.tenant is None else f"{workload.tenant}/{workload.name}"
+
+
+def devices_text(placement: Placement) -> str:
+    """Runs of devices are joined, as in 0-3,6."""
+    runs: list[list[int]] = []
+    for index in placement.gpus:
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1][1:] = [index]
+        else:
+            runs.append([index])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def placement_json(placement: Placement) -> dict[str, Any]:
+    return {
+        "workload": placement.workload,
+        "tenant": placement.tenant,
+        "node": placement.node,
+        "gpus": list(placement.gpus),
+        "gpu_share": placement.gpu_share,
+        "state": placement.state,
+        "id": placement.id,
+    }
+
+
+def node_json(node: NodeState) -> dict[str, Any]:
+    shown = ("status", "allocatable", "charged", "untracked", "free", "devices", "workloads")
+    return {
+        "name": node.name,
+        **{field: getattr(node, field) for field in shown},
+        "holds": [{"owner": hold.owner, "reason": hold.reason} for hold in node.holds],
+        "overbooked": node.overbooked,
+    }
+
+
+def print_nodes(nodes: Sequence[NodeState], everything: bool) -> None:
+    """How full each node is, and the whole fleet."""
+    resources = [r for r in STANDARD if any(r in node.allocatable for node in nodes)]
+    width = 8 if len(resources) < 4 else 6
+
+    def bars(allocatable: Mapping[str, int], charged: Mapping[str, int]) -> list[Cell]:
+        return [_fullness(allocatable.get(r), charged.get(r, 0), width) for r in resources]
+
+    shown, hidden = head(nodes, everything)
+    rows = [[each.name, *bars(each.allocatable, each.charged), _condition(each)] for each in shown]
+    if len(nodes) > 1:
+        allocatable = {r: sum(max(n.allocatable.get(r, 0), 0) for n in nodes) for r in resources}
+        charged = {r: sum(n.charged.get(r, 0) for n in nodes) for r in resources}
+        rows.append([Text(f"all {len(nodes):,}", "bold"), *bars(allocatable, charged), ""])
+    print_table(["node", *resources, ""], rows, hidden)
+
+
+def _fullness(allocatable: int | None, charged: int, width: int) -> Cell:
+    if allocatable is None or allocatable <= 0:
+        return Text("over", "red") if charged else Text("-", "dim")
+    return Text.assemble(bar(charged / allocatable, width), f"{100 * charged // allocatable:>4}%")
+
+
+def _condition(node: NodeState) -> Text:
+    notes = {"overbooked": node.overbooked, node.status: node.status != "ready", "held": node.holds}
+    return Text(" ".join(note for note, applies in notes.items() if applies), "red")
+
+
+def advise_on_gpus(fleet: Fleet) -> None:
+    engine = state_of(fleet).engine
+    if (
+        strategies.name_of(engine.strategy) == "binpack"
+        and engine.columns.capacity["gpu"].max() >= DEVICE
+    ):
+        note = "note: this fleet has GPUs, and binpack strands them; use --strategy tight"
+        console(stderr=True).print(Text(note, "yellow"))

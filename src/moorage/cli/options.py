@@ -1,0 +1,56 @@
+"""The arguments and options that several commands share."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from moorage.fleet.fleet import Fleet
+from moorage.formats import read_fleet
+from moorage.model import fields
+from moorage.model.errors import InvalidInput
+from moorage.model.profiles import PROFILES
+from moorage.placement.strategies import BUILT_IN
+from moorage.placement.strategies.custom import Scorer
+
+STRATEGY_HELP = f"One of {', '.join(BUILT_IN)}, or your own as module:function."
+
+FleetPath = Annotated[
+    Path,
+    Argument(metavar="FLEET", help="YAML, JSON, CSV, TSV or kubectl output. - is standard input."),
+]
+WorkloadsPath = Annotated[Path, Argument(metavar="WORKLOADS", help="A file of workloads.")]
+StrategyName = Annotated[str | None, Option("--strategy", metavar="NAME", help=STRATEGY_HELP)]
+ProfileName = Annotated[
+    str | None, Option("--profile", metavar="NAME", help=f"One of {', '.join(PROFILES)}.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+AllRows = Annotated[bool, Option("--all", help="Print every row of a long table.")]
+
+
+def strategy(name: str) -> str | Scorer:
+    """A user's own function is imported only from here: no file can name one."""
+    if ":" not in name:
+        return fields.field("--strategy", fields.choice, name, BUILT_IN, "strategy")
+    module, _, attribute = name.partition(":")
+    sys.path.append("")  # as `python -m moorage` has it
+    try:
+        function: Scorer = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InvalidInput(f"cannot load {name}: {error}", ("--strategy",)) from None
+    finally:
+        sys.path.pop()
+    if not callable(function):
+        raise InvalidInput(f"{name} is not a function", ("--strategy",))
+    return function
+
+
+def profile(name: str | None) -> str | None:
+    return fields.optional("--profile", fields.choice, name, PROFILES, "profile")
+
+
+def fleet(path: Path, strategy_name: str | None, profile_name: str | None) -> Fleet:
+    chosen = None if strategy_name is None else strategy(strategy_name)
+    return read_fleet(path, strategy=chosen, profile=profile(profile_name))

@@ -1,0 +1,103 @@
+"""`moorage place`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec import structs
+from rich.text import Text
+
+from moorage.cli import display, options
+from moorage.fleet.fleet import Fleet
+from moorage.formats import fleet_file
+from moorage.formats.workloads_file import WorkloadsFile, open_workloads
+from moorage.model.errors import Conflict, InvalidInput, Refusal, Unplaceable
+from moorage.model.records import Placement
+from moorage.model.workload import Workload
+
+Refused = tuple[Workload, Refusal]
+
+
+def place(
+    fleet_path: options.FleetPath,
+    workloads_path: options.WorkloadsPath,
+    strategy: options.StrategyName = None,
+    profile: options.ProfileName = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FLEET", help="Write the resulting fleet here.")
+    ] = None,
+    as_json: options.AsJson = False,
+    everything: options.AllRows = False,
+) -> None:
+    """Place workloads in order, and say why any is refused."""
+    if out is not None:
+        fleet_file.check_writable(out)
+    fleet = options.fleet(fleet_path, strategy, profile)
+    placed, refused = _place_each(fleet, open_workloads(workloads_path))
+    if out is not None:
+        fleet_file.write_fleet(fleet, out)
+    if as_json:
+        display.print_json(
+            {
+                "placements": [display.placement_json(each) for each in placed],
+                "unplaced": [structs.asdict(why) | {"tenant": w.tenant} for w, why in refused],
+                "nodes": [display.node_json(each) for each in fleet.nodes()],
+            }
+        )
+    else:
+        print_result(fleet, placed, refused, everything)
+    display.advise_on_gpus(fleet)
+    raise typer.Exit(1 if refused else 0)
+
+
+def _place_each(fleet: Fleet, file: WorkloadsFile) -> tuple[list[Placement], list[Refused]]:
+    placed: list[Placement] = []
+    refused: list[Refused] = []
+    for job in file.jobs():
+        try:
+            placed += fleet.place_all(job.workloads)
+        except Unplaceable as error:
+            refused += [(each, _for_member(each, error.refusal)) for each in job.workloads]
+        except Conflict as error:
+            with file.document.blame("workloads", job.index):
+                raise InvalidInput(str(error), ("name",)) from None
+    return placed, refused
+
+
+def _for_member(member: Workload, refusal: Refusal) -> Refusal:
+    if member.name == refusal.workload:
+        return refusal
+    message = f"its gang was refused: {refusal.workload} {refusal.message}"
+    return structs.replace(refusal, workload=member.name, message=message)
+
+
+def print_result(
+    fleet: Fleet, placed: Sequence[Placement], refused: Sequence[Refused], everything: bool
+) -> None:
+    if placed:
+        shown, hidden = display.head(placed, everything)
+        rows = (
+            [
+                display.name_text(each.request),
+                each.node,
+                display.devices_text(each),
+                display.request_text(each.request),
+            ]
+            for each in shown
+        )
+        gpus = "gpus" if any(each.gpus for each in shown) else ""
+        display.print_table(["workload", "node", gpus, "request"], rows, hidden)
+        display.say()
+    display.print_nodes(fleet.nodes(), everything)
+    if refused:
+        display.say()
+        shown, hidden = display.head(refused, everything)
+        reasons = ([display.name_text(w), refusal_text(why)] for w, why in shown)
+        display.print_table(["refused", "why"], reasons, hidden)
+    display.say(f"\n{len(placed):,} placed, {len(refused):,} refused", "bold")
+
+
+def refusal_text(refusal: Refusal) -> Text:
+    never = "" if refusal.retryable else ", even on an empty fleet"
+    return Text.assemble(refusal.message, " ", (f"[{refusal.code}{never}]", "red"))

@@ -1,0 +1,1 @@
+"""Replays: a trace driven through the real `Fleet`, to compare strategies on it."""

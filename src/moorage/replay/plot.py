@@ -1,0 +1,45 @@
+"""Draws a replay's curves. This needs the extra `plot`."""
+
+import io
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from moorage.formats import disk
+from moorage.model.errors import InvalidInput
+from moorage.replay.placement import Outcome
+
+SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check(path: Path) -> None:
+    """Fail now, rather than after the replay."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise InvalidInput(f"{path}: cannot be drawn; end the name in {' or '.join(SUFFIXES)}")
+    if not path.parent.is_dir():
+        raise InvalidInput(f"{path}: cannot be written; there is no folder {path.parent}")
+    if find_spec("matplotlib") is None:
+        raise InvalidInput("a plot needs the extra 'plot'; from a clone, pip install '.[plot]'")
+
+
+def draw(path: Path, outcomes: Mapping[str, Outcome], resource: str, *, inflated: bool) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for strategy, outcome in outcomes.items():
+        positions = [position for position, _ in outcome.curve]
+        times = positions if inflated else [(each - positions[0]) / 3_600 for each in positions]
+        allocated = [level for _, level in outcome.curve]
+        axes.step(times, allocated, where="post", label=f"{strategy}: {outcome.allocated:.1f}%")
+    axes.set_xlabel(f"{resource} demand arrived, % of capacity" if inflated else "hours")
+    axes.set_ylabel(f"{resource} allocated, % of capacity")
+    if inflated and outcomes:  # until the first strategy falls behind, all the curves are one line
+        parting = 0.8 * min(each.allocated for each in outcomes.values())
+        axes.set_xlim(left=parting)
+        axes.set_ylim(bottom=parting)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper left")
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
+    disk.write_whole(path, image.getvalue())
