@@ -1,0 +1,63 @@
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from moorage import Fleet
+from moorage.cli import main
+from tests import invariants
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _check_every_fleet(monkeypatch):
+    """Check the invariants of every fleet that a test made, once it ends."""
+    made = []
+    build = Fleet.__init__
+
+    def remember(fleet, *args, **kwargs):
+        build(fleet, *args, **kwargs)
+        made.append(fleet)
+
+    remember.__wrapped__ = build
+    monkeypatch.setattr(Fleet, "__init__", remember)
+    yield
+    for fleet in made:
+        invariants.check(fleet)
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def moorage(capsys, monkeypatch):
+    """Runs the command line in this process, in a terminal of 80 columns."""
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main([str(each) for each in arguments])
+        return Result(exit.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,92 @@
+"""Everything that must hold of a fleet between two commands. It runs after every test."""
+
+from collections import Counter
+
+import numpy as np
+
+from moorage.fleet.fleet import state_of
+from moorage.model.workload import shape_of
+from moorage.placement.book import Book
+from moorage.placement.columns import Columns
+
+
+def check(fleet):
+    state = state_of(fleet)
+    engine = state.engine
+    by_node = {p.id: p for book in engine.books.values() for p in book.placements.values()}
+    assert by_node == {p.id: p for p in state.placements.values()}
+    assert all(key == (p.tenant, p.workload) for key, p in state.placements.items())
+    assert all(0 < id <= state.journal.last for id in by_node)
+    for book in engine.books.values():
+        _check_book(book)
+    _check_columns(engine)
+    _check_groups(engine, list(by_node.values()))
+
+
+def _check_book(book):
+    """The running balances equal a fresh sum."""
+    fresh = Book(book.name, book.machine, book.profile)
+    fresh.set_untracked(book.untracked)
+    for placement in book.placements.values():
+        assert placement.node == book.name
+        assert placement.state != "ended"
+        fresh.add(placement)
+    assert {r: n for r, n in book.free.items() if n} == {r: n for r, n in fresh.free.items() if n}
+    assert (book.devices, book.active, book.starting) == (
+        fresh.devices,
+        fresh.active,
+        fresh.starting,
+    )
+
+
+def _check_columns(engine):
+    """The columns equal ones written afresh from the books."""
+    live = engine.columns
+    fresh = Columns(live.width, engine.profile, engine.strategy.order)
+    fresh.track(live.free)
+    for book in engine.books.values():
+        assert live.books[book.row] is book
+        fresh.write(book)
+    rows = [book.row for book in engine.books.values()]
+    assert rows == sorted(rows) == np.flatnonzero(live.present).tolist()
+    for name in ("ready", "held", "active", "missed_beats", "order", "gpu_memory"):
+        assert (getattr(live, name)[rows] == getattr(fresh, name)[rows]).all(), name
+    for name in ("capacity", "allocatable", "free", "room", "room_when_empty"):
+        for resource, column in getattr(fresh, name).items():
+            assert (getattr(live, name)[resource] == column).all(), (name, resource)
+    for cap, column in fresh.caps.items():
+        assert (live.caps[cap] == column).all()
+    width = fresh.devices.shape[1]
+    assert (live.devices[:, :width] == fresh.devices).all()
+    assert not live.devices[:, width:].any()
+    for name in ("labels", "cached", "traits"):
+        assert getattr(live, name)._sparse == getattr(fresh, name)._sparse
+    assert not live.zeros.any()
+
+
+def _check_groups(engine, placements):
+    """There is a group for each selector in use and no other, and its counts are right."""
+    shapes = [(shape_of(p.request), engine.books[p.node].row) for p in placements]
+    users = Counter((shape.tenant, term.selector) for shape, _ in shapes for term in shape.terms)
+    groups = engine.neighbours.groups
+    assert {key: group.users for key, group in groups.items()} == users
+    for (tenant, selector), group in groups.items():
+        own = [(shape, row) for shape, row in shapes if shape.tenant == tenant]
+        members = Counter(row for shape, row in own if selector.matches(shape.labels))
+        assert dict(zip(group.members.rows, group.members.counts, strict=True)) == members
+        repelled = Counter(
+            (term.topology, row)
+            for shape, row in own
+            for term in shape.anti_affinity
+            if term.selector == selector
+        )
+        assert repelled == {
+            (topology, row): count
+            for topology, tally in group.repelled.items()
+            for row, count in zip(tally.rows, tally.counts, strict=True)
+        }
+
+
+def snapshot(fleet):
+    """All that a caller can see of a fleet, to show that a call left it alone."""
+    return fleet.nodes(), fleet.placements(), fleet.tenants(), fleet.last_change

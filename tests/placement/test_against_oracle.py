@@ -1,0 +1,86 @@
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from moorage.placement import columns, engine
+from tests.oracle import PROFILES
+from tests.twins import STRATEGIES, Twins
+
+COMMANDS = {
+    "place": 30,
+    "advance": 14,
+    "release": 12,
+    "ask": 4,
+    "place_gang": 3,
+    "report": 3,
+    "count_capacity": 2,
+    "join": 2,
+    "leave": 1,
+    "redeclare": 1,
+    "hold": 1,
+    "set_tenant": 1,
+}
+randoms = st.randoms(use_true_random=False)
+
+
+class EngineEqualsOracle(RuleBasedStateMachine):
+    twins = None
+
+    @initialize(
+        profile=st.sampled_from(list(PROFILES)), strategy=st.sampled_from(STRATEGIES), rng=randoms
+    )
+    def start(self, profile, strategy, rng):
+        self.twins = Twins(profile, strategy)
+        for _ in range(4):
+            self.twins.join(rng)
+
+    @rule(
+        command=st.sampled_from([c for c, weight in COMMANDS.items() for _ in range(weight)]),
+        rng=randoms,
+    )
+    def command(self, command, rng):
+        getattr(self.twins, command)(rng)
+
+    @invariant()
+    def they_agree(self):
+        self.twins.check()
+
+    def teardown(self):
+        if self.twins:
+            with tempfile.TemporaryDirectory() as folder:
+                self.twins.check_it_reads_back(Path(folder, "fleet.yaml"))
+
+
+TestEngineEqualsOracle = EngineEqualsOracle.TestCase
+TestEngineEqualsOracle.settings = settings(max_examples=120, stateful_step_count=50)
+
+
+def run(twins, rng, nodes, steps):
+    for _ in range(nodes):
+        twins.join(rng)
+    for step in range(steps):
+        getattr(twins, rng.choices(list(COMMANDS), list(COMMANDS.values()))[0])(rng)
+        if step % 20 == 0:
+            twins.check()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("profile", PROFILES)
+def test_a_long_run_with_many_rules_equals_the_oracle(profile, strategy, tmp_path):
+    twins = Twins(profile, strategy, fancy=0.25)
+    run(twins, random.Random(f"{profile} {strategy}"), nodes=10, steps=400)
+    twins.check_it_reads_back(tmp_path / "fleet.json")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_cached_costs_equal_the_oracle_as_the_log_wraps_and_entries_are_evicted(
+    strategy, monkeypatch
+):
+    monkeypatch.setattr(columns, "LOG_LENGTH", 16)
+    monkeypatch.setattr(engine, "SHAPE_CACHE_BYTES", 8_000)
+    run(Twins("strict", strategy, fancy=0.02), random.Random(strategy), nodes=50, steps=600)
