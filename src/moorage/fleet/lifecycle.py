@@ -14,6 +14,7 @@ from moorage.fleet.state import FleetState
 from moorage.model.errors import Conflict, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.records import Placement, State
+from moorage.model.workload import key_of
 from moorage.placement import refusals
 
 # For each verb: the states that it takes a workload from, the state it gives, and the cause.
@@ -35,7 +36,7 @@ def apply(state: FleetState, verb: str, old: Placement) -> Placement:
         )
     new = structs.replace(old, state=target)
     state.engine.restate(old, new)
-    state.placements[new.tenant, new.workload] = new
+    state.placements[key_of(new.request)] = new
     state.journal.add(cause, new)
     return new
 
@@ -71,7 +72,7 @@ def _move(state: FleetState, old: Placement) -> Placement:
 def end(state: FleetState, old: Placement, cause: str) -> Placement:
     """Every way of ending comes through here."""
     state.engine.unbook(old)
-    del state.placements[old.tenant, old.workload]
+    del state.placements[key_of(old.request)]
     ended = structs.replace(old, state="ended")
     state.journal.add(cause, ended)
     return ended

@@ -11,7 +11,7 @@ from moorage.model.errors import Conflict, InvalidInput, Refusal, Unplaceable
 from moorage.model.fields import field, quote
 from moorage.model.quantities import DEVICE
 from moorage.model.records import Placement, State
-from moorage.model.workload import Shape, Workload, shape_of
+from moorage.model.workload import Shape, Workload, key_of, shape_of
 from moorage.placement import refusals
 from moorage.placement.book import Book
 from moorage.placement.engine import Engine
@@ -39,14 +39,14 @@ def decide(engine: Engine, workload: Workload, id: int) -> Placement:
 
 def commit(state: FleetState, placement: Placement, cause: str) -> None:
     """Make a booking known: by name, to the strategy, and in the journal."""
-    state.placements[placement.tenant, placement.workload] = placement
+    state.placements[key_of(placement.request)] = placement
     state.engine.learn(placement)
     state.journal.add(cause, placement)
 
 
 def repeat_of(state: FleetState, workload: Workload) -> Placement | None:
     """The placement that this very request already has."""
-    first = state.placements.get((shape_of(workload).tenant, workload.name))
+    first = state.placements.get(key_of(workload))
     if first is not None and first.request != workload:
         raise Conflict(
             f"{quote(workload.name)} is already placed, with another request; "
@@ -60,7 +60,7 @@ def place_all(state: FleetState, gang: Sequence[Workload]) -> list[Placement]:
         raise InvalidInput(f"a gang of {len(gang):,} is over the limit of {limits.GANG:,}")
     seen = set()
     for index, workload in enumerate(gang):
-        key = shape_of(workload).tenant, workload.name
+        key = key_of(workload)
         if key in seen:
             raise InvalidInput(f"{quote(workload.name)} is in the gang twice", (index, "name"))
         seen.add(key)
@@ -79,7 +79,7 @@ def place_all(state: FleetState, gang: Sequence[Workload]) -> list[Placement]:
             raise refused from None
     for placement in booked:
         commit(state, placement, "placed")
-    return [state.placements[workload.tenant, workload.name] for workload in gang]
+    return [state.placements[key_of(workload)] for workload in gang]
 
 
 def _book_together(state: FleetState, gang: Sequence[Workload]) -> list[Placement]:
@@ -118,7 +118,7 @@ def adopt(
 ) -> Placement:
     shape, book = shape_of(workload), state.book(node)
     condition = field("state", fields.choice, given, ON_A_NODE, "state")
-    if (workload.tenant, workload.name) in state.placements:
+    if key_of(workload) in state.placements:
         raise Conflict(f"{quote(workload.name)} is already placed; use another name")
     if shape.node not in (None, node):
         raise InvalidInput(f"pins it to {shape.node}, and it is on {node}", ("node",))

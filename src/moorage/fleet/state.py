@@ -9,10 +9,9 @@ from moorage.fleet.changes import Journal
 from moorage.model.errors import Conflict, NotFound
 from moorage.model.fields import quote
 from moorage.model.records import Placement
+from moorage.model.workload import Key
 from moorage.placement.book import Book
 from moorage.placement.engine import Engine
-
-Key = tuple[str | None, str]  # a tenant, and a workload's name
 
 
 class FleetState:

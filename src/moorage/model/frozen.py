@@ -1,8 +1,11 @@
 """A mapping that cannot change, so that it can be shared and used as a key."""
 
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any, NoReturn, TypeVar
 
 V = TypeVar("V")
+H = TypeVar("H", bound=Hashable)
 
 
 class FrozenMap(dict[str, V]):
@@ -29,3 +32,14 @@ class FrozenMap(dict[str, V]):
 
 
 EMPTY: FrozenMap[Any] = FrozenMap()
+
+
+@lru_cache(maxsize=8_192)
+def _first_seen(value: Hashable) -> Any:
+    return value
+
+
+def shared(value: H) -> H:
+    """An equal value that was seen lately, or else this one. Large fleets repeat a few of them."""
+    first: H = _first_seen(value)
+    return first

@@ -15,7 +15,7 @@ from typing import Any
 from moorage.model import fields, limits
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
-from moorage.model.frozen import FrozenMap
+from moorage.model.frozen import FrozenMap, shared
 
 Quantity = str | int | float
 Amounts = FrozenMap[int]
@@ -169,7 +169,7 @@ def combine(cpu: object, memory: object, disk: object, gpu: object, extended: ob
             if resource in STANDARD:
                 raise InvalidInput("has a field of its own; move it there", ("extended", resource))
             result[resource] = amount
-    return FrozenMap(result)
+    return shared(FrozenMap(result))
 
 
 def write(resource: str, amount: int) -> str | int:

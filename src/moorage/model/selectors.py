@@ -1,7 +1,6 @@
 """Labels, and the selectors that pick nodes and workloads by them, in Kubernetes' syntax."""
 
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Literal
@@ -11,7 +10,7 @@ from msgspec import Struct
 from moorage.model import fields, limits
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
-from moorage.model.frozen import FrozenMap
+from moorage.model.frozen import FrozenMap, shared
 
 Labels = FrozenMap[str]
 LabelsLike = Mapping[str, str | int | bool]
@@ -109,11 +108,11 @@ def label_key(value: object) -> str:
         raise InvalidInput(
             f"{quote(key)} cannot be a label's key; leave out spaces, quotes and =!,()<>&|"
         )
-    return sys.intern(key)
+    return shared(key)
 
 
 def labels(value: object) -> Labels:
-    return fields.mapping(value, label_key, lambda _, item: fields.text(item))
+    return shared(fields.mapping(value, label_key, lambda _, item: shared(fields.text(item))))
 
 
 def selector(value: object) -> Selector:
@@ -127,7 +126,7 @@ def selector(value: object) -> Selector:
     if not isinstance(value, Mapping):
         raise InvalidInput(f"expected text like zone=a, or a mapping of labels, not {quote(value)}")
     allowed = fields.mapping(value, label_key, _allowed_values)
-    return Selector.of(Requirement(key, "in", values) for key, values in allowed.items())
+    return shared(Selector.of(Requirement(key, "in", values) for key, values in allowed.items()))
 
 
 def _allowed_values(_key: str, value: object) -> tuple[str, ...]:

@@ -17,6 +17,8 @@ from moorage.model.selectors import EVERYTHING, Labels, LabelsLike, Selector, Se
 from moorage.model.taints import TaintLike, Toleration
 from moorage.model.tenant import Tenancy
 
+Key = tuple[str | None, str]  # a tenant, and a name that is unique within it
+
 
 class Shape(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True):
     """All of a workload but its name. `request` leaves out what it wants none of."""
@@ -73,9 +75,7 @@ class Workload:
         warm: str | Sequence[str] | None = None,
     ) -> None:
         self._name = field("name", fields.name, name)
-        given: dict[str, Any] = {
-            "request": _request(quantities.combine(cpu, memory, disk, gpu, extended))
-        }
+        given: dict[str, Any] = {"request": _request(cpu, memory, disk, gpu, extended)}
         own = EMPTY
         if labels is not None:
             own = given["labels"] = field("labels", selectors.labels, labels)
@@ -167,6 +167,10 @@ def shape_of(workload: Workload) -> Shape:
         raise InvalidInput(f"expected a Workload, not {fields.quote(workload)}") from None
 
 
+def key_of(workload: Workload) -> Key:
+    return shape_of(workload).tenant, workload._name
+
+
 def assemble(name: str, shape: Shape) -> Workload:
     """A workload from parts that have been checked already."""
     workload = Workload.__new__(Workload)
@@ -184,8 +188,16 @@ def _rules(key: str, given: object, parse: Any, own: Labels) -> Any:
     return field(key, fields.items, given, lambda item: parse(item, own))
 
 
-def _request(given: Amounts) -> Amounts:
-    return given if all(given.values()) else FrozenMap({k: v for k, v in given.items() if v})
+def _request(*given: Any) -> Amounts:
+    try:
+        return _remembered_request(*given)
+    except TypeError:  # a mapping, which the cache cannot hash
+        return _remembered_request.__wrapped__(*given)
+
+
+@lru_cache(maxsize=1_024, typed=True)
+def _remembered_request(*given: Any) -> Amounts:
+    return FrozenMap({r: amount for r, amount in quantities.combine(*given).items() if amount})
 
 
 @lru_cache(maxsize=1_024)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from moorage.model import node as nodes
-from moorage.model.frozen import EMPTY, FrozenMap
+from moorage.model.frozen import EMPTY, FrozenMap, shared
 from moorage.model.node import Machine, Report, Status
 from moorage.model.profiles import Profile
 from moorage.model.quantities import DEVICE, Amounts
@@ -40,12 +40,14 @@ class Book:
     def declare(self, machine: Machine) -> None:
         """Take a new description of the machine, and add its books up again."""
         self.machine = machine
-        self.allocatable = FrozenMap({r: self._allocatable(r) for r in machine.capacity})
+        self.allocatable = shared(FrozenMap({r: self._allocatable(r) for r in machine.capacity}))
         self.free = dict(self.allocatable)
         self.devices = [DEVICE] * self.device_count
         self.starting = 0  # reserved
         self.active = 0  # reserved or running
-        self.untracked = FrozenMap({r: n for r, n in self.untracked.items() if r in self.free})
+        self.untracked = (
+            FrozenMap({r: n for r, n in self.untracked.items() if r in self.free}) or EMPTY
+        )
         self._take(self.untracked, 1)
         for placement in self.placements.values():
             self._enter(placement, 1)

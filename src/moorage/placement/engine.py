@@ -10,6 +10,7 @@ levels, and either gives the answer of a full scan:
 """
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 
 import numpy as np
 
@@ -29,7 +30,7 @@ from moorage.placement.filters import Reach
 from moorage.placement.neighbours import Neighbours
 from moorage.placement.strategies.base import Strategy
 
-POOL_CACHE_BYTES = 64 * 2**20
+POOL_CACHE_BYTES = 96 * 2**20
 SHAPE_CACHE_BYTES = 96 * 2**20
 
 
@@ -55,7 +56,7 @@ class Standings:
 class Pool:
     """The nodes that pass filters 1 to 5 for one reach."""
 
-    __slots__ = ("columns", "eligible", "located", "standings", "tiered")
+    __slots__ = ("_barred", "columns", "eligible", "located", "standings", "tiered")
 
     def __init__(self, columns: Columns, books: dict[str, Book], reach: Reach) -> None:
         self.columns = columns
@@ -66,13 +67,14 @@ class Pool:
                 self.located = self.eligible
         self.tiered = preferences.tiered(columns, reach, self.eligible)
         self.standings = Standings()
+        self._barred = np.where(self.eligible, 0, np.inf)
 
     def leader(self) -> int:
         """The best row by `Columns.order`, with or without room. Row 0 if the pool is empty."""
         return int(self.standings.read(self.columns, self._costs).argmin())
 
     def _costs(self, rows: Rows) -> Floats:
-        return np.where(self.eligible[rows], self.columns.order[rows], np.inf)
+        return self.columns.order[rows] + self._barred[rows]
 
 
 class Engine:
@@ -94,22 +96,22 @@ class Engine:
         reach = filters.reach_of(shape, self.tenants)
         pool = self.pool(reach)
         concerned = self.neighbours.concern(shape)
-        plain = not (concerned or pool.tiered or shape.prefer or shape.warm)
+        choosy = pool.tiered or shape.prefer or shape.warm or strategy.picks_for_itself
 
-        if plain and strategy.roomiest_first:
+        if strategy.roomiest_first and not (concerned or choosy):
             row = pool.leader()
-            if pool.eligible[row] and self._has_room(row, shape):
+            if pool.eligible[row] and filters.has_room(columns, shape, row):
                 return columns.books[row]
 
         costs = self._costs(pool, reach, shape)
-        if plain and not strategy.picks_for_itself:
+        if concerned:
+            masks = (mask for _, _, mask in self.neighbour_filters(shape, pool))
+            costs = np.where(reduce(np.logical_and, masks), costs, np.inf)
+        if not choosy:
             row = int(costs.argmin())
             return columns.books[row] if costs[row] < np.inf else None
 
-        passing = costs < np.inf
-        for _, _, mask in self.neighbour_filters(shape, pool) if concerned else ():
-            passing &= mask
-        rows = np.flatnonzero(passing)
+        rows = np.flatnonzero(costs < np.inf)
         if not len(rows):
             return None
         rows = preferences.narrow(columns, reach, shape, rows)
@@ -130,7 +132,7 @@ class Engine:
 
     def pool(self, reach: Reach) -> Pool:
         return self._pools.get(reach) or self._pools.put(
-            reach, Pool(self.columns, self.books, reach), 10 * self.columns.width
+            reach, Pool(self.columns, self.books, reach), 18 * self.columns.width
         )
 
     def neighbour_filters(
@@ -139,9 +141,6 @@ class Engine:
         strict = any(rule.strict for rule in shape.spread)
         visible = filters.visible_to(self.columns, shape.tenant) if strict else pool.located
         return self.neighbours.filters(self.columns, shape, pool.located, visible)
-
-    def _has_room(self, row: int, shape: Shape) -> bool:
-        return all(passes for _, passes in filters.room(self.columns, shape, row))
 
     def _costs(self, pool: Pool, reach: Reach, shape: Shape) -> Floats:
         columns, strategy = self.columns, self.strategy

@@ -8,7 +8,7 @@ Each yields a reason, and the nodes that pass.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from msgspec import Struct
@@ -79,11 +79,18 @@ def needs(shape: Shape) -> Mapping[str, int]:
     return {**shape.request, "gpu_memory": shape.gpu_memory} if shape.gpu_memory else shape.request
 
 
-def room(columns: Columns, shape: Shape, rows: Rows | int) -> Iterator[tuple[str, Any]]:
-    """For `rows` this yields masks, and for one row booleans."""
+def room(columns: Columns, shape: Shape, rows: Rows) -> Iterator[tuple[str, Mask]]:
     for resource, amount in needs(shape).items():
         yield SHORT + resource, columns.room.get(resource, columns.zeros)[rows] >= amount
     # `max_starting` is last, so that a node which fails it is known to have room.
     for cap in ("max_workloads", "max_starting"):
         if cap in columns.caps:
             yield cap, columns.caps[cap][rows] > 0
+
+
+def has_room(columns: Columns, shape: Shape, row: int) -> bool:
+    """Whether one row passes all of `room`. Masks would cost more than the rest of a placement."""
+    for resource, amount in needs(shape).items():
+        if columns.room.get(resource, columns.zeros).item(row) < amount:
+            return False
+    return not columns.caps or all(left[row] > 0 for left in columns.caps.values())

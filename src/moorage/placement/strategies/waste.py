@@ -94,7 +94,7 @@ def _room(devices: Devices, cpu: Ints, memory: Ints) -> tuple[Floats, Floats]:
 
 
 def _tabulate_slivers(gpu: Ints) -> Floats:
-    """The final waste of a device with x free: either it stays so, or it takes a share that fits."""
+    """The final waste of a device with x free: it stays so, or it takes a share that fits."""
     waste = np.zeros(DEVICE + 1)  # a wholly free device is no sliver
     if gpu.any():
         counts = np.bincount(gpu[(gpu > 0) & (gpu < DEVICE)], minlength=DEVICE).astype(np.float64)

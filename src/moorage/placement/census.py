@@ -1,0 +1,73 @@
+"""Counts of workloads, by node and by the domains of a topology such as zones."""
+
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+
+from moorage.placement.arrays import Ints, Mask
+from moorage.placement.book import Book
+from moorage.placement.columns import Columns
+
+
+class Tally:
+    """A count for each node that has one, packed so that NumPy can read them all at once."""
+
+    __slots__ = ("_books", "_slots", "counts", "rows")
+
+    def __init__(self) -> None:
+        self._slots: dict[Book, int] = {}
+        self._books: list[Book] = []
+        self.rows = array("q")
+        self.counts = array("q")
+
+    def change(self, book: Book, by: int) -> None:
+        slot = self._slots.setdefault(book, len(self._books))
+        if slot == len(self._books):
+            self._books.append(book)
+            self.rows.append(book.row)
+            self.counts.append(0)
+        self.counts[slot] += by
+        if not self.counts[slot]:  # the last entry fills the gap
+            self._slots[self._books[-1]] = slot
+            del self._slots[book]
+            self._books[slot], self.rows[slot] = self._books[-1], self.rows[-1]
+            self.counts[slot] = self.counts[-1]
+            del self._books[-1], self.rows[-1], self.counts[-1]
+
+    def renumber(self) -> None:
+        self.rows = array("q", [book.row for book in self._books])
+
+
+class Census:
+    """Tallies summed for each value of the label `topology`, or with None for each node."""
+
+    def __init__(self, columns: Columns, topology: str | None, tallies: Iterable[Tally]) -> None:
+        category = None if topology is None else columns.labels[topology]
+        self._domains = None if category is None else category.codes  # 0 for a node in none
+        size = columns.width if category is None else len(category.values)
+        self.counts: Ints = np.zeros(size, np.int64)
+        for tally in tallies:
+            rows = np.array(tally.rows)
+            domains = rows if self._domains is None else self._domains[rows]
+            np.add.at(self.counts, domains, np.array(tally.counts))
+        if self._domains is not None:
+            self.counts[0] = 0
+
+    def nodes_where(self, passing: Mask, *, outside: bool) -> Mask:
+        """From a verdict on each domain to one on each node. `outside` is for nodes in none."""
+        if self._domains is None:
+            return passing
+        passing[0] = outside
+        return passing.take(self._domains)
+
+    def vacant(self) -> Mask:
+        return self.nodes_where(self.counts == 0, outside=True)
+
+    def lowest(self, among: Mask) -> int:
+        """The least count of a domain that has one of these nodes."""
+        if self._domains is not None:
+            domains, among = self._domains[among], np.zeros(len(self.counts), np.bool_)
+            among[domains] = True
+            among[0] = False
+        return int(self.counts[among].min()) if among.any() else 0
