@@ -6,7 +6,7 @@ from typing import Any
 
 from moorage.formats import trees
 from moorage.formats.document import FileError
-from moorage.formats.headers import MAPPINGS, QUANTITIES, Heading
+from moorage.formats.headers import MAPPINGS, QUANTITIES, UNUSED, Heading
 from moorage.model import fields, limits, quantities
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
@@ -17,9 +17,8 @@ _NUMERIC = (
     *QUANTITIES, *MAPPINGS[1:], "count", "num_gpu", "max_starting", "max_workloads",
     "missed_beats", "arrival", "departure", "duration",
 )  # fmt: skip
-_UNUSED = ("qos", "pod_phase", "scheduled_time")  # openb's, which placement has no use for
 
-_NUMBER = re.compile(r"(\d[\d.,'\u2019 ]*?)([eE][+-]?\d+)? ?([A-Za-z]*)", re.ASCII)
+_NUMBER = re.compile(r"([+.,]?\d[\d.,'\u2019 ]*?)([eE][+-]?\d+)? ?([A-Za-z]*)", re.ASCII)
 _GROUPED = re.compile(r"([1-9]\d{0,2}([.,'\u2019 ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
 
 
@@ -29,7 +28,7 @@ def row_fields(
     """The fields of one row, from its cells that are not empty."""
     row: dict[str, Any] = {}
     for heading, cell in cells:
-        if heading.field in _UNUSED:
+        if heading.field == UNUSED:
             continue
         path = (heading.field,) if heading.key is None else (heading.field, heading.key)
         try:
@@ -57,7 +56,7 @@ def _value(heading: Heading, cell: str, delimiter: str) -> Any:
         return _parts(cell)
     if heading.field in _NUMERIC and (match := _NUMBER.fullmatch(" ".join(cell.split()))):
         return _plain_number(match[1], delimiter) + (match[2] or "") + (match[3] or heading.unit)
-    return cell + heading.unit if heading.unit and cell[-1].isdigit() else cell
+    return cell
 
 
 def _plain_number(digits: str, delimiter: str) -> str:

@@ -1,6 +1,7 @@
 """What the heading of a table's column means: `memory_mib`, `Disk (GB)`, `label.zone`."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -9,20 +10,22 @@ from moorage.model.errors import InvalidInput
 
 MAPPINGS = ("labels", "extended", "used", "reserved", "overcommit")
 QUANTITIES = (*quantities.STANDARD, "gpu_memory")
+UNUSED = "(unused)"
 
 _SYNONYMS = {
     **dict.fromkeys(("cpus", "cores", "vcpu", "vcpus"), "cpu"),
     **dict.fromkeys(("mem", "ram"), "memory"),
     "gpus": "gpu",
     "label": "labels",
+    **dict.fromkeys(("comment", "comments", "description", "note", "notes", "remarks"), UNUSED),
     # Alibaba's openb trace
     "sn": "name",
     "model": "gpu_model",
     "gpu_spec": "gpu_model",
     "creation_time": "arrival",
     "deletion_time": "departure",
+    **dict.fromkeys(("qos", "pod_phase", "scheduled_time"), UNUSED),
 }
-_OPENB_ONLY = ("num_gpu", "qos", "pod_phase", "scheduled_time")
 _UNITS = {"milli": "m", "millis": "m", "millicores": "m", "byte": "B", "bytes": "B"}
 
 _KEYED = re.compile(r"([A-Za-z]+) ?[.:] ?(.+)")
@@ -37,7 +40,7 @@ class Heading:
 
 
 def heading(text: str, known: Collection[str]) -> Heading:
-    text = " ".join(text.split())
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
     if keyed := _KEYED.fullmatch(text):
         field, key = _word(keyed[1]), keyed[2]
         if field in ("used", "reserved", "overcommit") and field in known:
@@ -46,7 +49,7 @@ def heading(text: str, known: Collection[str]) -> Heading:
         if field in MAPPINGS and field in known:
             return Heading(field, key)
     word = _word(text)
-    if word in known or word == "gpu_model" or word in _OPENB_ONLY:
+    if word in known or word in ("gpu_model", "num_gpu", UNUSED):
         return Heading(word)
     if found := _resource(text):
         return found

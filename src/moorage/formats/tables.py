@@ -6,10 +6,11 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 from moorage.formats import cells
 from moorage.formats.document import Document, FileError, file_error
-from moorage.formats.headers import Heading, heading
+from moorage.formats.headers import UNUSED, Heading, heading
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 
@@ -17,7 +18,7 @@ MAX_COLUMNS = 1_024
 TITLE_ROWS = 30  # how far down the headings may be
 
 _DELIMITERS = ",;\t|"
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
@@ -30,7 +31,7 @@ def read_table(name: str, text: str, section: str, known: Collection[str]) -> Do
     headings = _headings(name, first, titles, known)
     unfinished = 0 if text.endswith("\n") else text.count("\n") + 1
     lines: list[int] = []
-    entries = []
+    entries: list[dict[str, Any]] = []
 
     def locate(error: InvalidInput, line: int) -> FileError:
         field, key = (*error.path, None, None)[:2]
@@ -43,6 +44,8 @@ def read_table(name: str, text: str, section: str, known: Collection[str]) -> Do
     for line, row in rows:
         if row == titles or _is_remark(row):
             continue
+        if _TOTAL.fullmatch(row[0]) and entries:
+            raise file_error(name, line, "looks like a row of totals; remove it, or rename it")
         try:
             _check_width(row, titles, headings, cut_off=line == unfinished)
             filled = ((headings[i], cell) for i, cell in enumerate(row) if cell and i in headings)
@@ -53,8 +56,6 @@ def read_table(name: str, text: str, section: str, known: Collection[str]) -> Do
 
     if not entries:
         raise file_error(name, first, "has headings and no rows")
-    if _TOTAL.fullmatch(entries[-1].get("name", "")):
-        raise file_error(name, lines[-1], "looks like a row of totals; remove it, or rename it")
 
     def locate_entry(error: InvalidInput) -> FileError:
         match error.path:
@@ -121,7 +122,7 @@ def _headings(
                 found[index] = each = heading(title[:400], known)
             except InvalidInput as error:
                 raise file_error(name, line, error.cause) from None
-            if twin := seen.get((each.field, each.key)):
+            if each.field != UNUSED and (twin := seen.get((each.field, each.key))):
                 cause = (
                     f"the columns {quote(twin)} and {quote(title)} give one field twice; keep one"
                 )
