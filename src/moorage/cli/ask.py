@@ -20,7 +20,7 @@ Answer = Callable[[Fleet, list[Workload], bool, bool], None]
 
 Subjects = Annotated[
     Path | None,
-    typer.Argument(metavar="[WORKLOADS]", help="A file of workloads, in place of --cpu and so on."),
+    typer.Argument(metavar="WORKLOADS", help="A file of workloads, in place of --cpu and so on."),
 ]
 
 
@@ -69,7 +69,7 @@ def _subjects(path: Path | None, **described: Any) -> list[Workload]:
 
 @_question
 def explain(fleet: Fleet, workloads: list[Workload], as_json: bool, everything: bool) -> None:
-    """Show where a workload would go, and what rules out each other node."""
+    """Show where a workload would go, and why not elsewhere."""
     answers = [(workload, fleet.explain(workload)) for workload in workloads]
     if as_json:
         display.print_json({"explanations": [_explanation_json(*each) for each in answers]})

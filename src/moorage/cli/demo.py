@@ -1,6 +1,6 @@
 """`moorage demo`: a short tour, on a sample fleet that ships in the package."""
 
-from importlib import resources
+from pathlib import Path
 
 from msgspec import structs
 
@@ -8,26 +8,27 @@ from moorage.cli import display, options
 from moorage.cli.ask import print_explanation
 from moorage.cli.place import print_result
 from moorage.cli.replay import DEFAULT_LOAD, outcomes_json, print_outcomes
-from moorage.formats.fleet_file import FleetFile
+from moorage.formats.fleet_file import FleetFile, read_fleet
 from moorage.formats.workloads_file import open_workloads
 from moorage.model.workload import Workload
 from moorage.replay.placement import Replay, mean
 
-SEEDS = 10
+SAMPLE = Path(__file__).with_name("sample")  # the same files as in examples/
+SEEDS = 5
 
 
 def demo(as_json: options.AsJson = False) -> None:
-    """Place workloads on a sample fleet, explain a refusal, and compare strategies."""
-    with resources.as_file(resources.files(__package__) / "sample" / "fleet.yaml") as path:
-        file = FleetFile(path)
-    with resources.as_file(resources.files(__package__) / "sample" / "workloads.yaml") as path:
-        jobs = open_workloads(path).jobs()
-
-    fleet = file.build()
+    """Take a short tour on a sample fleet."""
+    fleet = read_fleet(SAMPLE / "fleet.yaml")
+    jobs = open_workloads(SAMPLE / "workloads.yaml").jobs()
     placed = [placement for job in jobs for placement in fleet.place_all(job.workloads)]
-    too_big = Workload("finetune", cpu=16, memory="64Gi", gpu=4, selector="gpu_model=H100")
+    too_big = Workload("finetune", gpu=4, selector="gpu_model=H100")
     explanation = fleet.explain(too_big)
-    replay = Replay(file, jobs, load=DEFAULT_LOAD)
+    replay = Replay(
+        FleetFile(SAMPLE / "cluster.csv"),
+        open_workloads(SAMPLE / "trace.csv").jobs(),
+        load=DEFAULT_LOAD,
+    )
     outcomes = {
         name: mean([replay.run(name, seed) for seed in range(SEEDS)])
         for name in ("tight", "binpack", "least-loaded")
@@ -42,13 +43,19 @@ def demo(as_json: options.AsJson = False) -> None:
             }
         )
         return
-    _heading("1. Place workloads, and book their room", "place FLEET WORKLOADS")
+    _heading(
+        "1. Place workloads, and book their room",
+        "place examples/fleet.yaml examples/workloads.yaml",
+    )
     print_result(fleet, placed, [], everything=True)
     display.say()
-    _heading("2. Ask why one more does not fit", "explain FLEET --gpu 4 ...")
+    _heading("2. Ask why one more does not fit", "explain FLEET --gpu 4 --selector gpu_model=H100")
     print_explanation(too_big, explanation, everything=True)
     display.say()
-    _heading("3. Compare strategies under overload", "replay placement FLEET WORKLOADS")
+    _heading(
+        "3. Compare strategies under overload",
+        "replay placement examples/cluster.csv examples/trace.csv --seeds 5",
+    )
     print_outcomes(outcomes)
 
 

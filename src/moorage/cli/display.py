@@ -33,7 +33,7 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], hidden: int = 0) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Iterable[Cell]], hidden: int = 0) -> None:
     """A heading that starts with > is aligned to the right. A long cell folds, and is never cut."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:

@@ -33,7 +33,7 @@ AllRows = Annotated[bool, Option("--all", help="Print every row of a long table.
 def strategy(name: str) -> str | Scorer:
     """A user's own function is imported only from here: no file can name one."""
     if ":" not in name:
-        return fields.field("--strategy", fields.choice, name, BUILT_IN, "strategy")
+        return str(fields.field("--strategy", fields.choice, name, BUILT_IN, "strategy"))
     module, _, attribute = name.partition(":")
     sys.path.append("")  # as `python -m moorage` has it
     try:

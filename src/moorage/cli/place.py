@@ -93,7 +93,7 @@ def print_result(
     if refused:
         display.say()
         shown, hidden = display.head(refused, everything)
-        reasons = ([display.name_text(w), refusal_text(why)] for w, why in shown)
+        reasons = ((display.name_text(w), refusal_text(why)) for w, why in shown)
         display.print_table(["refused", "why"], reasons, hidden)
     display.say(f"\n{len(placed):,} placed, {len(refused):,} refused", "bold")
 
