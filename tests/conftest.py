@@ -1,3 +1,4 @@
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -61,3 +62,12 @@ def moorage(capsys, monkeypatch):
         return Result(exit.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def busy_threads():
+    """Makes threads take turns very often, so that a race shows."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)

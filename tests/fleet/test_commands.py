@@ -1,0 +1,93 @@
+import pytest
+
+from moorage import Conflict, Fleet, HistoryGone, Hold, Node, Unplaceable, Workload
+
+
+def test_a_refused_resume_leaves_the_workload_paused_unless_it_may_move():
+    fleet = Fleet([Node("a", memory="8Gi"), Node("b", memory="8Gi")], paused_weight={"memory": 0.5})
+    paused = fleet.adopt(Workload("w", memory="6Gi"), "a", state="paused")
+    fleet.place(Workload("squatter", memory="4Gi", node="a"))
+    with pytest.raises(Unplaceable, match="needs 3Gi more memory to resume; a has 1Gi free"):
+        fleet.resume("w")
+    assert fleet.placement("w") == paused
+    moved = fleet.resume("w", elsewhere=True)
+    assert (moved.node, moved.state, moved.id == paused.id) == ("b", "running", False)
+    assert [node.charged["memory"] >> 30 for node in fleet.nodes()] == [4, 6]
+
+
+def test_max_starting_is_lifted_by_a_confirm():
+    fleet = Fleet([Node("n", max_starting=1)])
+    fleet.place(Workload("first"))
+    assert fleet.explain(Workload("second")).refusal.code == "throttled"
+    fleet.confirm("first")
+    assert fleet.place(Workload("second")).node == "n"
+
+
+def test_each_owner_lifts_only_its_own_hold():
+    fleet = Fleet([Node("n")])
+    fleet.drain("n", reason="bad gpu")
+    fleet.drain("n", owner="bot")
+    assert fleet.undrain("n", owner="bot").holds == (Hold("admin", "bad gpu"),)
+    assert fleet.capacity(Workload("w")) == 0
+    assert fleet.undrain("n", owner="bot", force=True).holds == ()
+
+
+def test_removing_a_node_that_holds_workloads_names_them_unless_forced():
+    fleet = Fleet([Node("n")])
+    fleet.place_all([Workload("x"), Workload("y")])
+    with pytest.raises(Conflict, match="holds x, y"):
+        fleet.remove_node("n")
+    fleet.remove_node("n", force=True)
+    assert (fleet.nodes(), fleet.placements()) == ([], [])
+
+
+def test_every_command_yields_change_records_and_a_repeat_yields_none():
+    fleet = Fleet([Node("n", cpu=4)])
+    commands = [
+        lambda: fleet.put_node(Node("n", cpu=8)),
+        lambda: fleet.put_tenant("acme"),
+        lambda: fleet.place(Workload("w", cpu=1)),
+        *(
+            lambda verb=verb: verb("w")
+            for verb in (fleet.confirm, fleet.pause, fleet.resume, fleet.stop, fleet.release)
+        ),
+        lambda: fleet.report("n", missed_beats=1),
+        lambda: fleet.drain("n"),
+        lambda: fleet.undrain("n"),
+    ]
+    for command in commands:
+        command()
+        command()
+    fleet.remove_node("n")
+    assert [change.number for change in fleet.changes()] == list(range(1, 14))
+    assert " ".join(change.cause for change in fleet.changes()) == (
+        "joined updated updated placed confirmed paused resumed stopped released "
+        "reported held lifted removed"
+    )
+
+
+def test_a_reader_that_falls_behind_is_told_so():
+    fleet = Fleet([Node(f"n{i}") for i in range(5)], history=2)
+    assert [change.value.name for change in fleet.changes(after=3)] == ["n3", "n4"]
+    for after in (2, 6):
+        with pytest.raises(HistoryGone):
+            fleet.changes(after)
+
+
+def test_capacity_follows_rules_that_concern_the_copies_themselves():
+    fleet = Fleet([Node(f"n{i}", cpu=10, labels={"zone": min(i, 1)}) for i in range(4)])
+    web = {"cpu": 1, "labels": {"app": "web"}}
+    rules = [{}, {"anti_affinity": {}}, {"affinity": {}}, {"spread": {"topology": "zone"}}]
+    assert [fleet.capacity(Workload("w", **web, **rule)) for rule in rules] == [40, 4, 10, 21]
+
+
+def test_stranded_is_the_free_room_that_the_average_request_cannot_reach():
+    fleet = Fleet([Node("starved", cpu=1, gpu=2), Node("shared", cpu=8, gpu=2)])
+    fleet.adopt(Workload("there", gpu=0.7), "shared")
+    needy, modest = Workload("a", cpu=2, gpu=0.5), Workload("b", cpu=1, gpu=0.2)
+    assert [fleet.stranded(mix) for mix in ([needy], [modest], [needy, modest], [])] == [
+        2300,
+        0,
+        1150,
+        0,
+    ]

@@ -1,0 +1,62 @@
+"""The examples in the README and the docs, run as a reader would run them."""
+
+import doctest
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from moorage.formats import read_fleet, read_workloads
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def pages_with(*languages):
+    chosen = [page for page in PAGES if any(blocks(page, each) for each in languages)]
+    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_clone(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+@pages_with("pycon")
+def test_python_examples_print_what_they_show(page):
+    text = "\n".join(blocks(page, "pycon"))
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    assert doctest.DocTestRunner().run(examples) == (0, len(examples.examples))
+
+
+@pages_with("console")
+def test_commands_print_what_they_show(page, moorage):
+    for example in re.split(r"^\$ moorage ", "".join(blocks(page, "console")), flags=re.M)[1:]:
+        command, _, shown = example.partition("\n")
+        result = moorage(*shlex.split(command))
+        printed = re.sub(r" +\n", "\n", result.out + result.err)
+        assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+
+
+@pages_with("yaml", "csv")
+def test_sample_files_are_read(page, file):
+    for language in ("yaml", "csv"):
+        for text in blocks(page, language):
+            path = file(f"sample.{language}", text)
+            assert (
+                read_workloads(path) if text.startswith("workloads") else read_fleet(path).nodes()
+            )
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text("utf-8")):
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            assert anchor in ["", *(each.lower().replace(" ", "-") for each in headings)], target

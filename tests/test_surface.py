@@ -1,0 +1,59 @@
+"""What is public can never be taken back. `surface.txt` lists it, so that a change is a choice.
+
+To add to it on purpose: python -m tests.test_surface > tests/surface.txt
+"""
+
+import inspect
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import typer
+
+from moorage.cli import app
+
+PUBLIC_MODULES = ("moorage", "moorage.formats")
+
+
+def signature(function):
+    plain = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in plain.parameters.values()]
+    return plain.replace(parameters=parameters, return_annotation=plain.empty)
+
+
+def python_names():
+    for module in map(import_module, PUBLIC_MODULES):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield f"{path}{signature(value)}" if inspect.isfunction(value) else path
+            for member, part in vars(value).items():
+                if inspect.isfunction(part) and (member == "__init__" or member[0] != "_"):
+                    yield f"{path}.{member}{signature(part)}"
+                elif member[0] != "_":
+                    yield f"{path}.{member}"
+
+
+def command_lines(command, path):
+    yield " ".join([path, *(each.opts[0] for each in command.params)])
+    for name, child in getattr(command, "commands", {}).items():
+        yield from command_lines(child, f"{path} {name}")
+
+
+def surface():
+    return [*sorted(python_names()), *command_lines(typer.main.get_command(app), "$ moorage")]
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert surface() == Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+def test_importing_the_library_loads_no_command_line_or_file_code():
+    code = "import sys, moorage; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "numpy" in loaded
+    assert not {"typer", "rich", "yaml", "sqlite3", "matplotlib", "moorage.cli"} & set(loaded)
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
