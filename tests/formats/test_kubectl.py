@@ -150,3 +150,18 @@ def test_waiting_pods_are_workloads_and_meet_the_anti_affinity_of_bound_ones(lis
 def test_an_error_names_the_item(listing, items, message):
     with pytest.raises(InvalidInput, match=rf"cluster\.\w+, line \d+: .*{message}"):
         read_fleet(listing(*items))
+
+
+def test_a_daemon_sets_pod_is_pinned_and_a_gated_one_does_not_wait(listing):
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    daemon = pod(nodeName=None, affinity={"nodeAffinity": required})
+    gated = pod("gated", nodeName=None, schedulingGates=[{"name": "x"}])
+    assert [each.to_dict()["node"] for each in read_workloads(listing(daemon, gated))] == ["n"]
+
+
+def test_a_rule_about_another_namespace_does_not_bind_the_pods_own(listing):
+    term = {"topologyKey": "host", "labelSelector": {}, "namespaces": ["other"]}
+    rule = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    fleet = read_fleet(listing(node(), pod(affinity=rule)))
+    assert fleet.peek(Workload("w", tenant="default")).node == "n"

@@ -20,6 +20,8 @@ def nodes_in(path):
         ",name,vCPUs,RAM [GiB],,\n0,a,1.5,1,,\n",
         "name,cpu,memory_gb,disk\n# a remark\na,1.5,1Gi\n",
         "name,cpu,memory_tib,Notes,Remarks\na,+1.5,.0009765625,new rack,\n",
+        "notes,name,cpu,memory\n# of disks is 2,a,1.5,1Gi\n",
+        "name,cpu,memory\n#retired,8,8Gi\na,1.5,1Gi\n",
         "name;cpu;memory\na;1500m;1.073.741.824\n",
     ],
 )
@@ -28,7 +30,7 @@ def test_a_table_reads_the_same_however_it_was_saved(file, text):
 
 
 def test_cells_hold_labels_lists_and_rules(file):
-    nodes = "name,gpu,model,labels,label.Rack,taints,extended.fpga\n"
+    nodes = "name,gpu,gpu_model,labels,label.Rack,taints,extended.fpga\n"
     nodes += '007,2,T4,"a=1, b=2",07,x:NoExecute;y,1\n'
     labels = {"gpu_model": "T4", "a": 1, "b": 2, "Rack": "07"}
     assert nodes_in(file("f.csv", nodes)) == [
@@ -38,6 +40,15 @@ def test_cells_hold_labels_lists_and_rules(file):
     assert read_workloads(file("w.csv", workloads)) == [
         Workload("w", selector="z in (a,b)", spread={"selector": "app", "topology": "z"})
     ]
+
+
+def test_a_spreadsheets_true_matches_a_selectors(file):
+    assert nodes_in(file("f.csv", "name,label.ssd\na,TRUE\n")) == [Node("a", labels={"ssd": True})]
+
+
+def test_too_many_rows_are_refused_before_any_is_read(file):
+    with pytest.raises(InvalidInput, match="more nodes than the limit"):
+        read_fleet(file("f.csv", "name,cpu\n" + "a,not read\n" * 300_000))
 
 
 def test_the_columns_of_the_openb_trace_are_understood(file):
@@ -72,6 +83,12 @@ def test_the_columns_of_the_openb_trace_are_understood(file):
         ('name,labels\na,"x=1', "line 2: .*cut off"),
         ("name;cpu_milli\na;64.000\n", "line 2: cpu_milli: '64.000' could be 64000 or 64"),
         ("name,cpu\na,1\nb,2\nTotal,3\n", "line 4: looks like a row of totals"),
+        (",cpu,name\n,1,a\n,1,Total\n", "line 3: looks like a row of totals"),
+        ('name\tnotes\na\t"19 inch\nb\t\nc\track 19"\n', "line 2: a quote swallows the rows"),
+        ('name,memory_gib\na,"1,500"\nb,"0,5"\n', "line 2: memory_gib: '1,500' could be"),
+        ('name,cpu\na,"1,500"\n', "line 2: cpu: '1,500' could be"),
+        ("name,cpu_milli\na,32.000\n", "line 2: cpu_milli: '32.000' could be"),
+        ("name,model\na,R750\n", "line 1: .*call it gpu_model or label.model"),
         ("name,labels\na,zone\n", "line 2: labels: 'zone' has no value"),
     ],
 )

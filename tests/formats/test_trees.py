@@ -71,6 +71,8 @@ def test_encodings_and_line_endings_make_no_difference(file, name, text, encodin
         ),
         ("f.yaml", "- {name: a}\n- {name: b, cpu", "line 2: .*cut off"),
         ("f.yaml", "- name: a\n  memory:", "line 2: .*not a quantity"),
+        ("f.yaml", "- {name: a, labels: {zone:a}}", "line 1: .*space after the colon"),
+        ("f.yaml", "- {name: a, holds: [{reason: x}, {reason: y}]}", "line 1: .*earlier hold"),
         ("f.yaml", "nodes:", "line 1: nodes: expected a list"),
         ("f.yaml", "nodes:\n\t- name: a", "line 2: .*not tabs"),
         ("f.yaml", "- cpu: 1", "line 1: .*'name' is missing"),

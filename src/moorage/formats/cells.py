@@ -17,13 +17,14 @@ _NUMERIC = (
     *QUANTITIES, *MAPPINGS[1:], "count", "num_gpu", "max_starting", "max_workloads",
     "missed_beats", "arrival", "departure", "duration",
 )  # fmt: skip
+_SMALL = ("m", "B", "kib", "KiB", "mb", "MB", "mib", "MiB", "Mi")
 
 _NUMBER = re.compile(r"([+.,]?\d[\d.,'\u2019 ]*?)([eE][+-]?\d+)? ?([A-Za-z]*)", re.ASCII)
 _GROUPED = re.compile(r"([1-9]\d{0,2}([.,'\u2019 ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
 
 
 def row_fields(
-    cells: Iterable[tuple[Heading, str]], delimiter: str, of_node: bool
+    cells: Iterable[tuple[Heading, str]], point_is_decimal: bool, of_node: bool
 ) -> dict[str, Any]:
     """The fields of one row, from its cells that are not empty."""
     row: dict[str, Any] = {}
@@ -32,7 +33,7 @@ def row_fields(
             continue
         path = (heading.field,) if heading.key is None else (heading.field, heading.key)
         try:
-            value = _value(heading, cell, delimiter)
+            value = _value(heading, cell, point_is_decimal)
         except InvalidInput as error:
             raise error.under(*path) from None
         _merge(row, heading.field, value if heading.key is None else {heading.key: value})
@@ -43,7 +44,7 @@ def row_fields(
     return row
 
 
-def _value(heading: Heading, cell: str, delimiter: str) -> Any:
+def _value(heading: Heading, cell: str, point_is_decimal: bool) -> Any:
     whole_field = heading.key is None
     if whole_field and heading.field in _NESTED and cell[0] in "[{":
         try:
@@ -55,11 +56,19 @@ def _value(heading: Heading, cell: str, delimiter: str) -> Any:
     if heading.field in _LISTS:
         return _parts(cell)
     if heading.field in _NUMERIC and (match := _NUMBER.fullmatch(" ".join(cell.split()))):
-        return _plain_number(match[1], delimiter) + (match[2] or "") + (match[3] or heading.unit)
+        unit = match[3] or heading.unit
+        # Nobody has 1,500 cores or 32.000 millicores: such a cell was saved in another locale.
+        implausible = (
+            "," if not unit and heading.field in ("cpu", "gpu") else "." * (unit in _SMALL)
+        )
+        certain = point_is_decimal and not (implausible and implausible in match[1])
+        return _plain_number(match[1], certain) + (match[2] or "") + unit
+    if heading.field == "labels" and cell in ("TRUE", "FALSE"):  # a spreadsheet's true and false
+        return cell.lower()
     return cell
 
 
-def _plain_number(digits: str, delimiter: str) -> str:
+def _plain_number(digits: str, point_is_decimal: bool) -> str:
     """A spreadsheet's number, less its thousands separators and with a point for decimals."""
     grouped = _GROUPED.fullmatch(digits)
     if grouped is None:
@@ -68,9 +77,7 @@ def _plain_number(digits: str, delimiter: str) -> str:
     plain = integer.replace(separator, "")
     if decimals or separator not in ".," or integer.count(separator) > 1:
         return f"{plain}.{decimals}" if decimals else plain
-    # One point or comma before three digits: only the delimiter hints at what it means. Where the
-    # comma is for decimals, spreadsheets do not put commas between cells.
-    if delimiter == ",":
+    if point_is_decimal:  # or else one point or comma before three digits could be either
         return plain if separator == "," else digits
     raise InvalidInput(
         f"{quote(digits)} could be {plain} or {float(digits.replace(',', '.')):g}; "

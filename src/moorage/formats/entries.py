@@ -23,7 +23,7 @@ _KINDS = {".yaml": "yaml", ".yml": "yaml", ".json": "json", ".csv": "table", ".t
 _LOOKS_LIKE_YAML = re.compile(r"^(---|- |[{\[]|(nodes|workloads|items|kind):)", re.MULTILINE)
 
 
-def open_document(path: PathLike, section: str, columns: Collection[str]) -> Document:
+def open_document(path: PathLike, section: str, columns: Collection[str], limit: int) -> Document:
     """Read a file by its suffix, or by its look. A table or a bare list is taken as `section`."""
     name, text = disk.display_name(path), disk.read_text(path)
     kind = _KINDS.get(PurePath(path).suffix.lower())
@@ -31,7 +31,7 @@ def open_document(path: PathLike, section: str, columns: Collection[str]) -> Doc
         return trees.read_json(name, text)
     if kind == "yaml" or (kind is None and _LOOKS_LIKE_YAML.search(text)):
         return trees.read_yaml(name, text)
-    return tables.read_table(name, text, section, columns)
+    return tables.read_table(name, text, section, columns, limit)
 
 
 def sections(document: Document, main: str, known: Collection[str]) -> Document:
@@ -84,6 +84,8 @@ def entries(
         items = document.data.get(section, [])
         if not isinstance(items, list):
             raise InvalidInput(f"expected a list, each item like - name: ..., not {quote(items)}")
+        if len(items) > limit:
+            raise InvalidInput(f"{len(items):,} are over the limit of {limit:,}")
         for index, item in enumerate(items):
             found.append(field(index, _entry, index, item, kind, known, extras, limit))
             total += found[-1].count

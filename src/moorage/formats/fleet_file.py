@@ -35,7 +35,9 @@ class FleetFile:
     """A file that has been read once, and can be built into a fleet many times."""
 
     def __init__(self, path: PathLike) -> None:
-        document = entries.open_document(path, "nodes", entries.field_names(Node, "count"))
+        document = entries.open_document(
+            path, "nodes", entries.field_names(Node, "count"), limits.NODES
+        )
         if kubectl.is_listing(document.data):
             document = kubectl.as_fleet(document)
         self.document: Document = entries.sections(document, "nodes", _SECTIONS)
@@ -110,9 +112,12 @@ def _add_tenants(fleet: Fleet, given: object) -> None:
 
 
 def _add_holds(fleet: Fleet, node: Node, given: object) -> None:
-    fields.items(
-        given, lambda hold: fleet.drain(node.name, **fields.record(hold, ("owner", "reason")))
-    )
+    def add(item: object) -> None:
+        before = len(fleet.node(node.name).holds)
+        if len(fleet.drain(node.name, **fields.record(item, ("owner", "reason"))).holds) == before:
+            raise InvalidInput("has the owner of an earlier hold; give each its own")
+
+    fields.items(given, add)
 
 
 def _adopt(fleet: Fleet, entry: Entry[Workload]) -> None:
@@ -140,6 +145,8 @@ def write_fleet(fleet: Fleet, path: PathLike) -> None:
 
 
 def check_writable(path: PathLike) -> None:
+    if str(path) == disk.STDIN:
+        raise InvalidInput("a fleet is written to a file, not to -; give it a name")
     if PurePath(path).suffix.lower() in (".csv", ".tsv"):
         cause = "a table cannot hold both nodes and workloads; end the name in .yaml or .json"
         raise file_error(str(path), None, cause)

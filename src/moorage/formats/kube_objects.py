@@ -75,6 +75,8 @@ class LabelSelector(_Object):
 class Term(_Object):
     topology_key: str
     label_selector: LabelSelector | None = None
+    namespaces: list[str] = field(default_factory=list)
+    namespace_selector: LabelSelector | None = None
 
 
 class SpreadConstraint(Term):
@@ -111,6 +113,8 @@ class PodSpec(_Object):
     init_containers: list[Container] = field(default_factory=list)
     resources: Resources = field(default_factory=Resources)
     overhead: dict[str, str] = field(default_factory=dict)
+    scheduling_gates: list[object] = field(default_factory=list)
+    resource_claims: list[object] = field(default_factory=list)
     node_selector: dict[str, str] = field(default_factory=dict)
     tolerations: list[Toleration] = field(default_factory=list)
     affinity: Affinity = field(default_factory=Affinity)

@@ -51,6 +51,9 @@ def as_fleet(document: Document) -> Document:
 def as_workloads(document: Document) -> Document:
     """The pods that wait for a node."""
     pods = _convert(document, "Pod", kube.Pod, _waiting_pod_fields)
+    if not any(pods.values()):
+        with document.blame():
+            raise InvalidInput("lists no pod that waits for a node, so there is nothing to place")
     return _derive(document, workloads={path: pod for path, pod in pods.items() if pod})
 
 
@@ -142,7 +145,7 @@ def _pod_fields(pod: kube.Pod) -> dict[str, Any]:
         "tenant": pod.metadata.namespace,
         **_written(pod_request(pod)),
         "labels": pod.metadata.labels,
-        "anti_affinity": _terms(pod.spec.affinity.pod_anti_affinity.required),
+        "anti_affinity": _terms(pod, pod.spec.affinity.pod_anti_affinity.required),
     }
 
 
@@ -156,31 +159,44 @@ def _bound_pod_fields(pod: kube.Pod) -> dict[str, Any]:
 
 def _waiting_pod_fields(pod: kube.Pod) -> dict[str, Any]:
     spec = pod.spec
-    if spec.node_name or pod.status.phase in ("Succeeded", "Failed"):
+    if spec.node_name or spec.scheduling_gates or pod.status.phase in ("Succeeded", "Failed"):
         return {}
     alternatives = spec.affinity.node_affinity.required.node_selector_terms
-    if len(alternatives) > 1 or any(each.match_fields for each in alternatives):
-        raise InvalidInput("node affinity with several terms or matchFields cannot be judged")
+    pins = [each for term in alternatives for each in term.match_fields]
+    pinned = [(each.key, each.operator, len(each.values)) for each in pins] == [
+        ("metadata.name", "In", 1)
+    ]
+    if len(alternatives) > 1 or (pins and not pinned) or spec.resource_claims:
+        raise InvalidInput(
+            f"the pod {fields.quote(pod.metadata.name)} has resource claims, or node affinity with "
+            "several terms, which cannot be judged; leave it out of the listing"
+        )
     expressions = alternatives[0].match_expressions if alternatives else []
     return _pod_fields(pod) | {
         "selector": _selector(kube.LabelSelector(spec.node_selector, expressions)),
+        "node": pins[0].values[0] if pins else None,
         "tolerations": msgspec.to_builtins(spec.tolerations),
-        "affinity": _terms(spec.affinity.pod_affinity.required),
+        "affinity": _terms(pod, spec.affinity.pod_affinity.required),
         "spread": [
             term | {"max_skew": rule.max_skew}
             for rule in spec.topology_spread_constraints
             if rule.when_unsatisfiable == "DoNotSchedule"
-            for term in _terms([rule])
+            for term in _terms(pod, [rule])
         ],
     }
 
 
-def _terms(terms: Iterable[kube.Term]) -> list[dict[str, Any]]:
-    """A term with no selector picks no pod, so it is left out."""
+def _terms(pod: kube.Pod, terms: Iterable[kube.Term]) -> list[dict[str, Any]]:
+    """Terms that can pick no pod of this one's namespace are left out."""
     return [
         {"selector": _selector(term.label_selector), "topology": term.topology_key}
         for term in terms
         if term.label_selector is not None
+        and (
+            pod.metadata.namespace in term.namespaces
+            or not term.namespaces
+            or term.namespace_selector
+        )
     ]
 
 
@@ -189,6 +205,10 @@ def _selector(given: kube.LabelSelector) -> Selector:
     requirements = []
     for each in (*equalities, *given.match_expressions):
         operator = _OPERATORS[fields.choice(each.operator, _OPERATORS, "operator")]
+        if operator in ("in", "notin") and not each.values:
+            raise InvalidInput(
+                f"{each.operator} needs values, and {fields.quote(each.key)} has none"
+            )
         if operator in "<>":
             fields.whole("".join(each.values[:1]), -(10**15), 10**15)
         requirements.append(Requirement(each.key, operator, tuple(each.values)))

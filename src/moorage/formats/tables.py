@@ -18,17 +18,24 @@ MAX_COLUMNS = 1_024
 TITLE_ROWS = 30  # how far down the headings may be
 
 _DELIMITERS = ",;\t|"
+_FILLED_LINE = re.compile(r"^[\s,;|]?[^\s,;|#]", re.MULTILINE)
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r'"(0,\d+|\d+,(\d\d?|\d{4,})) ?[A-Za-z]*"')
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
 
-def read_table(name: str, text: str, section: str, known: Collection[str]) -> Document:
+def read_table(name: str, text: str, section: str, known: Collection[str], limit: int) -> Document:
     """A document like `{section: [the fields of each row]}`."""
+    if text.count("\n") > limit and len(_FILLED_LINE.findall(text)) > limit + TITLE_ROWS:
+        raise file_error(name, None, f"has more {section} than the limit of {limit:,}")
     delimiter, first = _find_headings(name, text, known)
     rows = (row for row in _rows(name, text, delimiter) if row[0] >= first)
     _, titles = next(rows)
     headings = _headings(name, first, titles, known)
+    names = next(index for index, each in headings.items() if each.field == "name")
+    # Where the comma is for decimals, spreadsheets seldom put commas between cells.
+    point_is_decimal = delimiter == "," and not _DECIMAL_COMMA.search(text)
     unfinished = 0 if text.endswith("\n") else text.count("\n") + 1
     lines: list[int] = []
     entries: list[dict[str, Any]] = []
@@ -42,14 +49,14 @@ def read_table(name: str, text: str, section: str, known: Collection[str]) -> Do
         return file_error(name, line, f"{title}: {error.cause}" if title else str(error))
 
     for line, row in rows:
-        if row == titles or _is_remark(row):
+        if row == titles or (row[0].startswith("#") and (names == 0 or not any(row[1:]))):
             continue
-        if _TOTAL.fullmatch(row[0]) and entries:
+        if entries and any(_TOTAL.fullmatch(cell) for cell in (row[0], *row[names : names + 1])):
             raise file_error(name, line, "looks like a row of totals; remove it, or rename it")
         try:
-            _check_width(row, titles, headings, cut_off=line == unfinished)
+            _check_width(row, delimiter, titles, headings, cut_off=line == unfinished)
             filled = ((headings[i], cell) for i, cell in enumerate(row) if cell and i in headings)
-            entries.append(cells.row_fields(filled, delimiter, of_node=section == "nodes"))
+            entries.append(cells.row_fields(filled, point_is_decimal, of_node=section == "nodes"))
         except InvalidInput as error:
             raise locate(error, line) from None
         lines.append(line)
@@ -128,20 +135,28 @@ def _headings(
                 )
                 raise file_error(name, line, cause)
             seen[each.field, each.key] = title
+    plain = [title.lower() for title in titles]
+    if "model" in plain and "sn" not in plain:  # only in the openb trace is it known to be a GPU's
+        raise file_error(
+            name, line, "the column 'model' is unclear; call it gpu_model or label.model"
+        )
     if ("name", None) not in seen:
         raise file_error(name, line, "has no column of names; add one called name")
     return found
 
 
-def _is_remark(row: list[str]) -> bool:
-    return row[0].startswith("# ") or row[0] == "#"
-
-
 def _check_width(
-    row: list[str], titles: list[str], headings: dict[int, Heading], *, cut_off: bool
+    row: list[str],
+    delimiter: str,
+    titles: list[str],
+    headings: dict[int, Heading],
+    *,
+    cut_off: bool,
 ) -> None:
     """Some programs leave out empty cells at the end of a row. Anything else would lose data."""
     for index, cell in enumerate(row):
+        if "\n" in cell and cell.partition("\n")[2].count(delimiter) >= max(len(titles) - 1, 1):
+            raise InvalidInput("a quote swallows the rows below; remove it, or double it")
         # A first column with no heading is the row numbers that data frames write.
         if cell and index not in headings and not (index == 0 and cell.isdigit()):
             raise InvalidInput(

@@ -53,7 +53,7 @@ class WorkloadsFile:
 
 def open_workloads(path: PathLike) -> WorkloadsFile:
     columns = entries.field_names(Workload, "count", *_EXTRAS)
-    document = entries.open_document(path, "workloads", columns)
+    document = entries.open_document(path, "workloads", columns, limits.WORKLOADS)
     if kubectl.is_listing(document.data):
         document = kubectl.as_workloads(document)
     document = entries.sections(document, "workloads", ["workloads"])

@@ -1,4 +1,4 @@
-"""The stated limits on size. Input past one is refused before any work is done on it."""
+"""The stated limits on size. Input past one is refused before it is expanded or placed."""
 
 NODES = 250_000
 WORKLOADS = 2_000_000

@@ -77,7 +77,8 @@ def _parse(resource: str, value: object) -> int:
         if 0 < exact < MIB and not unit.lower().startswith("byte"):
             raise InvalidInput(
                 f"{quote(value)} is less than 1Mi, which looks like a slip of the unit; "
-                f"did you mean {float(number):g}Mi or {float(number):g}Gi?"
+                f"did you mean {float(number):g}Mi or {float(number):g}Gi? "
+                f"If not, write '{math.ceil(exact)} bytes'"
             )
     elif resource not in _IN_THOUSANDTHS and exact.denominator != 1:
         raise InvalidInput(f"{quote(value)} is not a whole number, and {resource} is counted")

@@ -112,7 +112,13 @@ def label_key(value: object) -> str:
 
 
 def labels(value: object) -> Labels:
-    return shared(fields.mapping(value, label_key, lambda _, item: shared(fields.text(item))))
+    return shared(fields.mapping(value, label_key, _label_value))
+
+
+def _label_value(key: str, value: object) -> str:
+    if ":" in key and value == "":  # what YAML makes of {zone:a}
+        raise InvalidInput("has no value; put a space after the colon")
+    return shared(fields.text(value))
 
 
 def selector(value: object) -> Selector:

@@ -171,6 +171,12 @@ def key_of(workload: Workload) -> Key:
     return shape_of(workload).tenant, workload._name
 
 
+def concerns_itself(workload: Workload) -> bool:
+    """Whether its rules pick its own copies, so that each one changes where the next may go."""
+    shape = shape_of(workload)
+    return any(term.selector.matches(shape.labels) for term in shape.terms)
+
+
 def assemble(name: str, shape: Shape) -> Workload:
     """A workload from parts that have been checked already."""
     workload = Workload.__new__(Workload)
