@@ -1,8 +1,9 @@
+import os
 import sys
 from typing import NamedTuple
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from moorage import Fleet
 from moorage.cli import main
@@ -12,6 +13,8 @@ settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
+    # Shrinking a long run can take minutes. A seeded failure repeats, so do that at your desk.
+    phases=[Phase.generate] if os.environ.get("CI") else list(Phase),
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )

@@ -152,3 +152,17 @@ def test_the_module_runs_reads_a_pipe_and_survives_an_ascii_terminal():
     )
     assert b"ud" in result.stdout
     assert b"####" in result.stdout
+
+
+def test_explain_refuses_a_gang_whose_members_each_fit(moorage, file):
+    result = moorage("explain", FLEET, file("w.yaml", "- {name: g, count: 3, gang: true, gpu: 8}"))
+    assert (result.status, "2 of its gang of 3" in " ".join(result.out.split())) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "code"), [("unparsed", "def f("), ("raising", "def f(*_): 1 / 0")]
+)
+def test_a_broken_strategy_is_bad_input(moorage, file, monkeypatch, name, code):
+    monkeypatch.chdir(file(f"{name}.py", code).parent)
+    result = moorage("explain", FLEET, "--cpu", 1, "--strategy", f"{name}:f")
+    assert (result.status, f"{name}:f" in result.err) == (2, True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from msgspec import structs
@@ -12,11 +12,22 @@ from moorage.cli import display, options
 from moorage.cli.place import refusal_text
 from moorage.fleet.fleet import Fleet
 from moorage.formats.workloads_file import open_workloads
-from moorage.model.errors import InvalidInput
+from moorage.model.errors import InvalidInput, Unplaceable
 from moorage.model.records import Explanation
-from moorage.model.workload import Workload
+from moorage.model.workload import Workload, concerns_itself
 
-Answer = Callable[[Fleet, list[Workload], bool, bool], None]
+MOST_COUNTED = 100_000  # for a workload whose rules concern its own copies
+
+
+class Asked(NamedTuple):
+    fleet: Fleet
+    workloads: list[Workload]  # one for each entry, whatever its count
+    gangs: list[list[Workload]]
+    as_json: bool
+    everything: bool
+
+
+Answer = Callable[[Asked], None]
 
 Subjects = Annotated[
     Path | None,
@@ -41,7 +52,7 @@ def _question(answer: Answer) -> Callable[..., None]:
         as_json: options.AsJson = False,
         everything: options.AllRows = False,
     ) -> None:
-        workloads = _subjects(
+        workloads, gangs = _subjects(
             workloads_path,
             cpu=cpu,
             memory=memory,
@@ -50,27 +61,36 @@ def _question(answer: Answer) -> Callable[..., None]:
             selector=selector,
             tenant=tenant,
         )
-        answer(options.fleet(fleet_path, strategy, profile), workloads, as_json, everything)
+        answer(
+            Asked(
+                options.fleet(fleet_path, strategy, profile), workloads, gangs, as_json, everything
+            )
+        )
 
     command.__name__, command.__doc__ = answer.__name__, answer.__doc__
     return command
 
 
-def _subjects(path: Path | None, **described: Any) -> list[Workload]:
+def _subjects(path: Path | None, **described: Any) -> tuple[list[Workload], list[list[Workload]]]:
     if (path is None) != any(value is not None for value in described.values()):
         raise InvalidInput("give either a workloads file, or options such as --cpu 2 --memory 8Gi")
     if path is not None:
-        return [entry.value for entry in open_workloads(path).entries]
+        file = open_workloads(path)
+        ganged = any("gang" in entry.extras for entry in file.entries)
+        gangs = [job.workloads for job in file.jobs() if len(job.workloads) > 1] if ganged else []
+        return [entry.value for entry in file.entries], gangs
     try:
-        return [Workload("workload", **described)]
+        return [Workload("workload", **described)], []
     except InvalidInput as error:
         raise InvalidInput(f"--{error}") from None
 
 
 @_question
-def explain(fleet: Fleet, workloads: list[Workload], as_json: bool, everything: bool) -> None:
+def explain(asked: Asked) -> None:
     """Show where a workload would go, and why not elsewhere."""
+    fleet, workloads, gangs, as_json, everything = asked
     answers = [(workload, fleet.explain(workload)) for workload in workloads]
+    answers += filter(None, (_refused_gang(fleet, gang) for gang in gangs))
     if as_json:
         display.print_json({"explanations": [_explanation_json(*each) for each in answers]})
     else:
@@ -80,6 +100,21 @@ def explain(fleet: Fleet, workloads: list[Workload], as_json: bool, everything: 
             print_explanation(workload, explanation, everything)
     display.advise_on_gpus(fleet)
     raise typer.Exit(int(any(explanation.refusal for _, explanation in answers)))
+
+
+def _refused_gang(fleet: Fleet, gang: list[Workload]) -> tuple[Workload, Explanation] | None:
+    """Each member may fit, and the gang not. Trying it is harmless: this fleet is never saved."""
+    trial = [member.named(f"{member.name[:240]} (gang)") for member in gang]
+    try:
+        for placement in fleet.place_all(trial):
+            fleet.release(placement.workload, tenant=placement.tenant)
+    except Unplaceable as error:
+        why = error.refusal
+        member = next(each for each in trial if each.name == why.workload)
+        return member, Explanation(
+            placement=None, refusal=why, checked=why.checked, reasons=why.reasons, verdicts={}
+        )
+    return None
 
 
 def _explanation_json(workload: Workload, explanation: Explanation) -> dict[str, Any]:
@@ -116,8 +151,9 @@ def print_explanation(workload: Workload, explanation: Explanation, everything: 
 
 
 @_question
-def rank(fleet: Fleet, workloads: list[Workload], as_json: bool, everything: bool) -> None:
+def rank(asked: Asked) -> None:
     """List every ready node by its score for a workload, best first."""
+    fleet, workloads, _, as_json, everything = asked
     answers = [(workload, fleet.rank(workload)) for workload in workloads]
     if as_json:
         rankings = [
@@ -143,9 +179,13 @@ def _fits(fits: bool) -> Text:
 
 
 @_question
-def capacity(fleet: Fleet, workloads: list[Workload], as_json: bool, everything: bool) -> None:
+def capacity(asked: Asked) -> None:
     """Count how many more of a workload fit."""
-    answers = [(workload, fleet.capacity(workload)) for workload in workloads]
+    fleet, workloads, _, as_json, everything = asked
+    answers = [
+        (w, fleet.capacity(w, limit=MOST_COUNTED if concerns_itself(w) else None))
+        for w in workloads
+    ]
     if as_json:
         counts = [_subject_json(workload) | {"capacity": count} for workload, count in answers]
         display.print_json({"capacities": counts})

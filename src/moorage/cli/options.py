@@ -3,7 +3,7 @@
 import importlib
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,8 +12,9 @@ from moorage.formats import read_fleet
 from moorage.model import fields
 from moorage.model.errors import InvalidInput
 from moorage.model.profiles import PROFILES
+from moorage.model.workload import Workload
 from moorage.placement.strategies import BUILT_IN
-from moorage.placement.strategies.custom import Scorer
+from moorage.placement.strategies.custom import Candidates, Scorer
 
 STRATEGY_HELP = f"One of {', '.join(BUILT_IN)}, or your own as module:function."
 
@@ -38,13 +39,20 @@ def strategy(name: str) -> str | Scorer:
     sys.path.append("")  # as `python -m moorage` has it
     try:
         function: Scorer = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise InvalidInput(f"cannot load {name}: {error}", ("--strategy",)) from None
+    except Exception as error:
+        raise InvalidInput(f"cannot load {name}: {error!r}", ("--strategy",)) from None
     finally:
         sys.path.pop()
     if not callable(function):
         raise InvalidInput(f"{name} is not a function", ("--strategy",))
-    return function
+
+    def guarded(nodes: Candidates, workload: Workload) -> Any:
+        try:
+            return function(nodes, workload)
+        except Exception as error:
+            raise InvalidInput(f"{name} raised {error!r}", ("--strategy",)) from error
+
+    return guarded
 
 
 def profile(name: str | None) -> str | None:

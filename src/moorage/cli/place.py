@@ -1,6 +1,7 @@
 """`moorage place`."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
@@ -92,10 +93,19 @@ def print_result(
     display.print_nodes(fleet.nodes(), everything)
     if refused:
         display.say()
-        shown, hidden = display.head(refused, everything)
-        reasons = ((display.name_text(w), refusal_text(why)) for w, why in shown)
+        runs = [list(run) for _, run in groupby(refused, lambda each: each[1].message)]
+        shown, hidden = display.head(
+            [[each] for each in refused] if everything else runs, everything
+        )
+        reasons = ((_names(run), refusal_text(run[0][1])) for run in shown)
         display.print_table(["refused", "why"], reasons, hidden)
     display.say(f"\n{len(placed):,} placed, {len(refused):,} refused", "bold")
+
+
+def _names(run: Sequence[Refused]) -> str:
+    """Of workloads in a row that were refused in the same words."""
+    names = [display.name_text(workload) for workload, _ in run]
+    return "\n".join(names if len(names) <= 3 else [names[0], f"and {len(names) - 1:,} more"])
 
 
 def refusal_text(refusal: Refusal) -> Text:
