@@ -48,6 +48,18 @@ def file(tmp_path):
     return write
 
 
+class Clock:
+    now = 1_000.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
 class Result(NamedTuple):
     status: int
     out: str

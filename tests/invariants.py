@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from moorage.fleet import placing, quotas, timers
 from moorage.fleet.fleet import state_of
 from moorage.model.workload import shape_of
 from moorage.placement.book import Book
@@ -14,13 +15,37 @@ def check(fleet):
     state = state_of(fleet)
     engine = state.engine
     by_node = {p.id: p for book in engine.books.values() for p in book.placements.values()}
-    assert by_node == {p.id: p for p in state.placements.values()}
+    queued = {p.id: p for p in state.queue}
+    assert by_node | queued == {p.id: p for p in state.placements.values()}
+    assert [p.id for p in state.placements.values()] == sorted(by_node | queued)
+    assert not state.placements.keys() & state.ended.keys()
     assert all(key == (p.tenant, p.workload) for key, p in state.placements.items())
     assert all(0 < id <= state.journal.last for id in by_node)
     for book in engine.books.values():
         _check_book(book)
     _check_columns(engine)
     _check_groups(engine, list(by_node.values()))
+    _check_lifecycle(state, list(by_node.values()))
+
+
+def _check_lifecycle(state, placements):
+    """Every index agrees with the facts, and nothing waits that could be placed."""
+    books = state.engine.books
+    held = {}
+    for each in placements:
+        if each.tenant is not None:
+            held.setdefault(each.tenant, Counter()).update(quotas.weight(each.request, each))
+        if timers.due_at(each) < timers.NEVER:
+            assert any(
+                id == each.id and at <= timers.due_at(each) for at, id, *_ in state.timers.heap
+            )
+        assert (each.state == "lost") == (each.was is not None)
+    assert {tenant: +amounts for tenant, amounts in state.quotas.held.items()} == held
+    assert state.held.keys() == {name for name, book in books.items() if book.holds}
+    assert state.heard.keys() == {n for n, b in books.items() if b.heartbeat and b.status != "down"}
+    assert list(state.heard.values()) == sorted(state.heard.values())
+    for waiter in state.queue:
+        assert placing.attempt(state, waiter.request, 0) is None, waiter
 
 
 def _check_book(book):
@@ -49,7 +74,7 @@ def _check_columns(engine):
         fresh.write(book)
     rows = [book.row for book in engine.books.values()]
     assert rows == sorted(rows) == np.flatnonzero(live.present).tolist()
-    for name in ("ready", "held", "active", "missed_beats", "order", "gpu_memory"):
+    for name in ("ready", "held", "active", "missed_beats", "order", "gpu_memory", "most_at_once"):
         assert (getattr(live, name)[rows] == getattr(fresh, name)[rows]).all(), name
     for name in ("capacity", "allocatable", "free", "room", "room_when_empty"):
         for resource, column in getattr(fresh, name).items():

@@ -277,6 +277,9 @@ class Oracle:
         retryable = any(
             set(self.fixed_failures(node, workload)) <= {"health"}
             and not self.shortage(node, workload, empty=True)
+            and all(
+                self.domain(node, rule[1]) for rule in workload["affinity"] + workload["spread"]
+            )
             for node in self.nodes.values()
         )
         return code, dict(reasons), retryable

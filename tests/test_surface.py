@@ -27,7 +27,7 @@ def python_names():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield f"{path}{signature(value)}" if inspect.isfunction(value) else path
-            for member, part in vars(value).items():
+            for member, part in getattr(value, "__dict__", {}).items():
                 if inspect.isfunction(part) and (member == "__init__" or member[0] != "_"):
                     yield f"{path}.{member}{signature(part)}"
                 elif member[0] != "_":

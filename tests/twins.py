@@ -166,7 +166,7 @@ class Twins:
             "confirm": (["reserved"], "running"),
             "pause": (["running"], "paused"),
             "resume": (["paused"], "running"),
-            "stop": (["reserved", "running", "paused"], "stopping"),
+            "stop": (["reserved", "running", "paused", "lost"], "stopping"),
         }[verb]
         command = getattr(self.fleet, verb)
         if placed["state"] not in (*sources, target):
@@ -236,6 +236,10 @@ class Twins:
                     self.fleet.put_node(as_node(given))
                 return
             node.update(given)
+            for placed in self.oracle.on(node):
+                if placed["gpu_memory"] and node["gpu_memory"]:
+                    share = -(-1000 * placed["gpu_memory"] // node["gpu_memory"])
+                    placed["share"] = max(placed["share"], share)
             node["untracked"] = {r: n for r, n in node["untracked"].items() if r in node["has"]}
             self.fleet.put_node(as_node(given))
 
@@ -256,6 +260,11 @@ class Twins:
                 "missed_beats": rng.choice((0, 2, 30)),
                 "cached": random_fleets.some(rng, 0.7, lambda: rng.choice(IMAGES)),
             }
+            for placed in self.oracle.on(node) if news["status"] != node["status"] else ():
+                if news["status"] == "down" and placed["state"] not in ("lost", "stopping"):
+                    placed.update(state="lost", was=placed["state"])
+                elif news["status"] == "ready" and placed["state"] == "lost":
+                    placed["state"] = placed["was"]
             node.update(news)
             self.oracle.report_used(node, used)
             self.fleet.report(node["name"], used=quantities(used), **news)
@@ -309,6 +318,8 @@ class Twins:
         copy = read_fleet(path)
         assert copy.nodes() == self.fleet.nodes()
         assert copy.tenants() == self.fleet.tenants()
-        assert [structs.replace(each, id=0) for each in copy.placements()] == [
-            structs.replace(each, id=0) for each in self.fleet.placements()
+        assert [
+            structs.replace(each, id=0, booked_by=0, was=None) for each in copy.placements()
+        ] == [
+            structs.replace(each, id=0, booked_by=0, was=None) for each in self.fleet.placements()
         ]

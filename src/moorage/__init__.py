@@ -2,24 +2,41 @@
 
 from moorage.fleet.changes import Change, HistoryGone
 from moorage.fleet.fleet import Fleet
+from moorage.model.drains import UNBOUNDED, Blocker, DrainStatus, Hold, Rollout
 from moorage.model.errors import (
     Conflict,
+    Denied,
     InvalidInput,
     MoorageError,
     NotFound,
     Refusal,
+    Unavailable,
     Unplaceable,
 )
 from moorage.model.node import Node
-from moorage.model.records import Explanation, Hold, NodeState, Placement, Ranked
+from moorage.model.records import (
+    Assignments,
+    Demand,
+    Explanation,
+    NodeState,
+    Placement,
+    Ranked,
+    Summary,
+)
 from moorage.model.tenant import Tenant
 from moorage.model.workload import Workload
 from moorage.placement.strategies.custom import Candidates
 
 __all__ = [
+    "UNBOUNDED",
+    "Assignments",
+    "Blocker",
     "Candidates",
     "Change",
     "Conflict",
+    "Demand",
+    "Denied",
+    "DrainStatus",
     "Explanation",
     "Fleet",
     "HistoryGone",
@@ -32,7 +49,10 @@ __all__ = [
     "Placement",
     "Ranked",
     "Refusal",
+    "Rollout",
+    "Summary",
     "Tenant",
+    "Unavailable",
     "Unplaceable",
     "Workload",
 ]

@@ -38,6 +38,11 @@ def test_a_late_call_cannot_hit_a_new_workload_with_an_old_name(fleet, verb):
     assert fleet.placement("w") == new
 
 
+def test_a_look_up_reads_names_as_the_constructors_do(fleet):
+    placed = fleet.place(Workload(7, tenant=42))
+    assert fleet.release(7, tenant=42, id=str(placed.id)).state == "ended"
+
+
 def test_either_fills_a_tenants_own_nodes_first(fleet):
     fleet.put_tenant("acme", tenancy="either")
     nodes = [
@@ -76,6 +81,11 @@ def test_adopting_charges_as_given_even_past_what_the_node_has(fleet):
         (lambda f: f.adopt(Workload("x", gpu_memory="1Gi"), "a"), InvalidInput),
         (lambda f: f.adopt(Workload("there"), "a"), Conflict),
         (lambda f: f.adopt(Workload("x"), "nosuch"), NotFound),
+        (lambda f: f.adopt(Workload("x", tenant="bolt"), "own"), Conflict),
+        (lambda f: f.release(f.placement("there")), InvalidInput),
+        (lambda f: f.place_all(Workload("x")), InvalidInput),
+        (lambda f: f.changes("soon"), InvalidInput),
+        (lambda f: f.stranded([], "gpus"), InvalidInput),
         (lambda f: f.confirm("nosuch"), NotFound),
         (lambda f: f.pause("there"), Conflict),
         (lambda f: f.release("there", cause="bored"), InvalidInput),

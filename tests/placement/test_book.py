@@ -110,3 +110,10 @@ def test_the_books_stay_exact_past_64_bits():
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(InvalidInput, match=message):
         Fleet(**settings)
+
+
+def test_devices_with_less_memory_than_was_thought_take_no_more():
+    fleet = Fleet([Node("n", gpu=1, gpu_memory="80Gi")])
+    fleet.place(Workload("w", gpu_memory="40Gi"))
+    assert fleet.put_node(Node("n", gpu=1, gpu_memory="40Gi")).devices == (0,)
+    assert fleet.put_node(Node("n", gpu=1, gpu_memory="20Gi")).overbooked

@@ -64,13 +64,22 @@ def reachable(root):
 
 
 def test_churn_leaves_nothing_behind():
-    fleet, sizes = Fleet([Node(f"n{i}", cpu=64) for i in range(20)], history=10), []
+    fleet, sizes = (
+        Fleet(
+            [Node(f"n{i}", cpu=64) for i in range(20)],
+            history=10,
+            keep_ended=1,
+            clock=count().__next__,
+        ),
+        [],
+    )
     for n in range(3_000):
         fleet.put_node(Node(f"x{n}", labels={f"k{n}": n}, extended={f"r{n}": 1}, cached=f"i{n}"))
         rules = {"labels": {f"job{n}": n}, "anti_affinity": {}, "selector": f"!k{n}"}
         fleet.place(Workload(f"w{n}", cpu=f"{n + 1}m", tenant=f"t{n}", **rules))
         fleet.release(f"w{n}", tenant=f"t{n}")
         fleet.remove_node(f"x{n}")
+        fleet.tick()
         sizes += [reachable(fleet)] if n % 100 == 0 else []
     assert max(sizes[15:]) <= max(sizes[:15]) + 20
 

@@ -11,12 +11,13 @@ def fleet():
             Node("n17", cpu=4, memory="96Gi", labels={"zone": "b", "ssd": True}),
             Node("off", cpu=4, memory="1Ti", status="down"),
             Node("spot", cpu=4, taints="spot", labels={"zone": "c"}),
-            Node("slow", extended={"fpga": 2}, max_starting=0),
+            Node("slow", extended={"fpga": 2}, max_starting=1),
             Node("secret", cpu=512, memory="8Ti", tenant="rival", labels={"zone": "vault"}),
         ]
     )
     fleet.adopt(Workload("db", memory="48Gi", labels={"app": "db"}), "n17")
     fleet.adopt(Workload("share", gpu=0.6), "n16")
+    fleet.place(Workload("booting", node="slow"))
     return fleet
 
 
@@ -76,7 +77,7 @@ def refusal(fleet, **fields):
         (
             {"spread": {"selector": "app", "topology": "row"}},
             "no_match",
-            True,
+            False,
             "needs the label row",
         ),
         (
@@ -132,3 +133,20 @@ def test_a_gang_larger_than_the_empty_fleet_is_not_retryable():
             fleet.place_all(Workload(f"w{i}", gpu=0.6) for i in range(size))
         retryable.append(caught.value.retryable)
     assert retryable == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("caps", "gang"),
+    [
+        ({}, [{"cpu": 3}, {"cpu": 2}]),
+        ({}, [{"labels": {"a": "b"}, "anti_affinity": {}}] * 2),
+        ({"max_workloads": 0}, [{}]),
+        ({"max_starting": 1}, [{"cpu": 1}, {"cpu": 2}]),
+    ],
+)
+def test_what_an_empty_fleet_refuses_is_not_retryable(caps, gang):
+    with pytest.raises(Unplaceable) as caught:
+        Fleet([Node("a", cpu=4, **caps)]).place_all(
+            Workload(f"w{i}", **w) for i, w in enumerate(gang)
+        )
+    assert not caught.value.retryable

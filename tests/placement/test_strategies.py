@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from moorage import Fleet, InvalidInput, Node, Unplaceable, Workload
+from moorage import Conflict, Fleet, InvalidInput, Node, Unplaceable, Workload
 from tests.invariants import snapshot
 
 
@@ -128,3 +128,17 @@ def test_tight_learns_nothing_from_questions_and_refusals():
         with pytest.raises(Unplaceable):
             asked.place_all([probe, too_big])
         assert asked.place(workload) == quiet.place(workload)
+
+
+def test_a_users_function_cannot_change_the_fleet_even_in_mid_move():
+    fleet = Fleet(
+        [Node("a", cpu=1), Node("b", cpu=1)],
+        strategy=lambda nodes, workload: fleet.place(Workload("inner", cpu=1)),
+        paused_weight={"cpu": 0.5},
+    )
+    fleet.adopt(Workload("w", cpu=1), "a", state="paused")
+    fleet.adopt(Workload("squatter", cpu=0.5), "a")
+    before = snapshot(fleet)
+    with pytest.raises(Conflict, match="cannot change the fleet"):
+        fleet.resume("w", elsewhere=True)
+    assert snapshot(fleet) == before

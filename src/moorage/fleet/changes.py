@@ -5,21 +5,24 @@ from itertools import islice
 
 from msgspec import Struct
 
+from moorage.model.drains import Rollout
 from moorage.model.errors import MoorageError
 from moorage.model.records import NodeState, Placement
 from moorage.model.tenant import Tenant
 
+Value = Placement | NodeState | Tenant | Rollout
+
 
 class Change(Struct, frozen=True, gc=False):
-    """The whole new `value` of one workload, node or tenant, and the `cause` of it.
+    """The whole new `value` of one workload, node, tenant or rolling drain, and the `cause` of it.
 
     Keeping the last value of each is enough to follow a fleet. A workload is gone when its state is
-    `ended`, and a node when the cause is `removed`.
+    `ended`, a node when the cause is `removed`, and a rolling drain when it is `finished`.
     """
 
     number: int
     cause: str
-    value: Placement | NodeState | Tenant
+    value: Value
 
 
 class HistoryGone(MoorageError):
@@ -35,9 +38,15 @@ class Journal:
         self.last = 0
         self._kept: deque[Change] = deque(maxlen=length)
 
-    def add(self, cause: str, value: Placement | NodeState | Tenant) -> None:
+    def add(self, cause: str, value: Value) -> None:
         self.last += 1
         self._kept.append(Change(self.last, cause, value))
+
+    def take(self) -> list[Change]:
+        """All that are kept, which are then forgotten. For a caller that stores them."""
+        taken = list(self._kept)
+        self._kept.clear()
+        return taken
 
     def after(self, number: int) -> list[Change]:
         wanted = self.last - number

@@ -1,21 +1,47 @@
 """`Fleet`: the one way in. Each method takes the lock, and hands over to one command."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
-from moorage.fleet import lifecycle, nodes, placing, questions
+from moorage.fleet import (
+    adoption,
+    drains,
+    health,
+    lifecycle,
+    nodes,
+    passage,
+    placing,
+    questions,
+    rollouts,
+    summary,
+    waiting,
+)
 from moorage.fleet.changes import Change, Journal
-from moorage.fleet.state import FleetState
-from moorage.model import fields, limits, profiles
+from moorage.fleet.state import FleetState, Timing
+from moorage.model import fields, life, limits, profiles, quantities, selectors
 from moorage.model import tenant as tenants
+from moorage.model.drains import DrainStatus, Hold, Rollout
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, optional
-from moorage.model.node import Node, Report, Status, parts_of
+from moorage.model.life import Duration
+from moorage.model.node import Node, Report, Status, check_declared, parts_of
 from moorage.model.profiles import Admission
 from moorage.model.quantities import Quantity
-from moorage.model.records import Explanation, Hold, NodeState, Placement, Ranked, State
+from moorage.model.records import (
+    Assignments,
+    Demand,
+    Explanation,
+    NodeState,
+    Placement,
+    Ranked,
+    State,
+    Summary,
+)
+from moorage.model.selectors import SelectorLike
 from moorage.model.tenant import Tenancy, Tenant
-from moorage.model.workload import Workload
+from moorage.model.workload import Workload, cached_names
 from moorage.placement import strategies
 from moorage.placement.engine import Engine
 from moorage.placement.strategies.custom import Scorer
@@ -28,7 +54,8 @@ class Fleet:
     named by `name` and `tenant`. Where `id` is given, the call applies to that placement only.
 
     `reserved`, `overcommit`, `paused_weight` and `admission` override the profile, resource by
-    resource. `history` is how many change records are kept.
+    resource. `history` is how many change records are kept. The times are described in
+    `docs/lifecycle.md`. A `clock` that is given also times silence, unless `monotonic` is given too.
     """
 
     def __init__(
@@ -42,6 +69,12 @@ class Fleet:
         paused_weight: Mapping[str, Quantity] | None = None,
         admission: Mapping[str, Admission] | None = None,
         history: int = 10_000,
+        heartbeat_interval: Duration = 10,
+        down_after: Duration = 120,
+        queue_patience: Duration = 60,
+        keep_ended: Duration = 300,
+        clock: Callable[[], float] | None = None,
+        monotonic: Callable[[], float] | None = None,
     ) -> None:
         settings = profiles.profile(
             profile,
@@ -51,11 +84,21 @@ class Fleet:
             admission=admission,
         )
         chosen = settings.default_strategy if strategy is None else strategy
-        joining = list(nodes)
+        joining = fields.listed("nodes", nodes)
         self._state = FleetState(
             Engine(settings, field("strategy", strategies.strategy, chosen)),
             Journal(field("history", fields.whole, history, 0, 10**9)),
+            Timing(
+                clock=clock or time.time,
+                monotonic=monotonic or clock or time.monotonic,
+                heartbeat_interval=field("heartbeat_interval", life.duration, heartbeat_interval),
+                down_after=field("down_after", life.duration, down_after),
+                queue_patience=field("queue_patience", life.duration, queue_patience),
+                keep_ended=field("keep_ended", life.duration, keep_ended),
+            ),
+            [drains.in_the_books, drains.known_to_the_agent],
         )
+        self._command = passage.Command(self._state)
         self._lock = self._state.lock
         self._state.engine.expect(len(joining))
         for index, node in enumerate(joining):
@@ -70,15 +113,16 @@ class Fleet:
         """Book room on the best node, as `reserved`. Raises `Unplaceable` if there is none.
 
         The same request again gets the same placement. Another under its name is a `Conflict`.
+        A workload with `wait` is queued rather than refused.
         """
-        with self._lock:
-            return placing.place(self._state, workload)
+        with self._command as state:
+            return placing.place(state, workload)
 
     def place_all(self, gang: Iterable[Workload]) -> list[Placement]:
-        """Place a gang, whole or not at all."""
-        members = list(gang)
-        with self._lock:
-            return placing.place_all(self._state, members)
+        """Place a gang, whole or not at all. A gang never waits."""
+        members = fields.listed("gang", gang)
+        with self._command as state:
+            return placing.place_all(state, members)
 
     def adopt(
         self,
@@ -90,8 +134,8 @@ class Fleet:
         gpu_share: int | None = None,
     ) -> Placement:
         """Enter a workload that is on `node` already. It is charged even if that overbooks."""
-        with self._lock:
-            return placing.adopt(self._state, workload, node, state, gpus, gpu_share)
+        with self._command:
+            return adoption.adopt(self._state, workload, node, state, gpus, gpu_share)
 
     # Asking
 
@@ -103,7 +147,7 @@ class Fleet:
     def explain(self, workload: Workload) -> Explanation:
         """Where one more workload like this would go, and what ruled out each other node."""
         with self._lock:
-            return questions.explain(self._state.engine, workload)
+            return questions.explain(self._state, workload)
 
     def rank(self, workload: Workload) -> list[Ranked]:
         """Every ready node that the tenant may know of, by its `score`, best first."""
@@ -118,19 +162,26 @@ class Fleet:
 
     def stranded(self, workloads: Iterable[Workload], resource: str = "gpu") -> int:
         """The free `resource` that has no room for a request, averaged over those that want it."""
-        sample = list(workloads)
+        sample = fields.listed("workloads", workloads)
         with self._lock:
             return questions.stranded(self._state.engine, sample, resource)
 
     # A workload's life
 
     def confirm(self, name: str, *, tenant: str | None = None, id: int | None = None) -> Placement:
-        """Say that a reserved workload is running."""
-        return self._apply("confirm", name, tenant, id)
+        """Say that a reserved workload is running. Its `ttl` restarts, and its `time_limit` starts."""
+        with self._command as state:
+            return lifecycle.confirm(state, state.placement(name, tenant, id))
+
+    def renew(self, name: str, *, tenant: str | None = None, id: int | None = None) -> Placement:
+        """Restart a workload's `ttl`."""
+        with self._command as state:
+            return lifecycle.renew(state, state.placement(name, tenant, id))
 
     def pause(self, name: str, *, tenant: str | None = None, id: int | None = None) -> Placement:
         """Charge a running workload at the profile's paused weights."""
-        return self._apply("pause", name, tenant, id)
+        with self._command as state:
+            return lifecycle.pause(state, state.placement(name, tenant, id))
 
     def resume(
         self,
@@ -144,12 +195,13 @@ class Fleet:
 
         With `elsewhere`, one that its own node refuses gets a new placement on another.
         """
-        with self._lock:
-            return lifecycle.resume(self._state, self._state.placement(name, tenant, id), elsewhere)
+        with self._command as state:
+            return lifecycle.resume(state, state.placement(name, tenant, id), elsewhere)
 
     def stop(self, name: str, *, tenant: str | None = None, id: int | None = None) -> Placement:
         """Ask for a workload to be stopped. It stays charged until it is released."""
-        return self._apply("stop", name, tenant, id)
+        with self._command as state:
+            return lifecycle.stop(state, state.placement(name, tenant, id))
 
     def release(
         self,
@@ -159,28 +211,40 @@ class Fleet:
         id: int | None = None,
         cause: Literal["released", "failed"] = "released",
     ) -> Placement | None:
-        """Say that a workload is gone, and free its room. None if it was gone already."""
+        """Say that a workload is gone, and free its room. None if it was gone already.
+
+        Where the node's agent runs it, it is `stopping` until the agent says that it is gone.
+        """
         if cause != "released":
             cause = field("cause", fields.choice, cause, ("released", "failed"), "cause")
-        with self._lock:
-            placement = self._state.find(name, tenant, id)
-            return placement and lifecycle.end(self._state, placement, cause)
+        with self._command as state:
+            placement = state.find(name, tenant, id)
+            return placement and lifecycle.release(state, placement, cause)
 
-    def _apply(self, verb: str, name: str, tenant: str | None, id: int | None) -> Placement:
+    def wait(
+        self, name: str, *, tenant: str | None = None, timeout: float | None = None
+    ) -> Placement:
+        """Block while a workload is queued, and tick meanwhile. It is still queued on a timeout."""
+        left = math.inf if timeout is None else timeout
         with self._lock:
-            return lifecycle.apply(self._state, verb, self._state.placement(name, tenant, id))
+            while (placement := self.placement(name, tenant=tenant)).state == "queued" and left > 0:
+                start = time.monotonic()
+                if not self._state.dequeued.wait(min(left, 0.25)):
+                    self.tick()
+                left -= time.monotonic() - start
+            return placement
 
     # Nodes and tenants
 
     def put_node(self, node: Node) -> NodeState:
         """Add a node, or describe one anew. Its workloads, holds and place in ties stay."""
-        with self._lock:
-            return nodes.put(self._state, node)
+        with self._command as state:
+            return nodes.put(state, node)
 
     def remove_node(self, name: str, *, force: bool = False) -> None:
         """Remove a node that holds nothing. With `force`, its workloads end as failed."""
-        with self._lock:
-            nodes.remove(self._state, self._state.book(name), force)
+        with self._command as state:
+            nodes.remove(state, state.node(name), force)
 
     def report(
         self,
@@ -193,38 +257,132 @@ class Fleet:
     ) -> NodeState:
         """Take news of a node. Whatever is left out, a resource of `used` too, stays as it was."""
         news = Report.parse(status, missed_beats, used, cached)
-        with self._lock:
-            return nodes.report(self._state, self._state.book(name), news)
+        with self._command as state:
+            return nodes.report(state, state.node(name), news)
 
-    def drain(self, name: str, *, owner: str = "admin", reason: str = "") -> NodeState:
-        """Put a hold on a node, so that nothing new is placed there."""
-        hold = Hold(field("owner", fields.name, owner), field("reason", fields.text, reason))
-        with self._lock:
-            return nodes.drain(self._state, self._state.book(name), hold)
-
-    def undrain(self, name: str, *, owner: str = "admin", force: bool = False) -> NodeState:
-        """Lift this owner's hold, or with `force` everyone's."""
-        with self._lock:
-            return nodes.undrain(self._state, self._state.book(name), owner, force)
-
-    def put_tenant(self, name: str, *, tenancy: Tenancy = "shared", locked: bool = False) -> Tenant:
-        """Set the default tenancy of a tenant's workloads. If `locked`, it overrules their own."""
+    def put_tenant(
+        self,
+        name: str,
+        *,
+        tenancy: Tenancy = "shared",
+        locked: bool = False,
+        quota: Mapping[str, Quantity] | None = None,
+    ) -> Tenant:
+        """Set a tenant's default tenancy, whether that is `locked`, and its quota."""
         tenant = Tenant(
             field("name", fields.name, name),
             field("tenancy", tenants.tenancy, tenancy),
             field("locked", fields.flag, locked),
+            field("quota", quantities.amounts, quota),
         )
-        with self._lock:
-            if self._state.engine.tenants.get(tenant.name) != tenant:
-                self._state.engine.tenants[tenant.name] = tenant
-                self._state.journal.add("updated", tenant)
+        with self._command as state:
+            if state.engine.tenants.get(tenant.name) != tenant:
+                state.engine.tenants[tenant.name] = tenant
+                state.journal.add("updated", tenant)
+                state.queue.reconsider(tenant.name)
         return tenant
+
+    # Health
+
+    def tick(self) -> None:
+        """Let time act: on silence, drains, and the head of the queue. Call it about once a second."""
+        with self._command as state:
+            passage.tick(state)
+
+    def heartbeat(
+        self,
+        name: str,
+        *,
+        used: Mapping[str, Quantity] | None = None,
+        cached: Sequence[str] | None = None,
+        workloads: Sequence[str] | None = None,
+        starting: Sequence[str] | None = None,
+        seen: int = 0,
+    ) -> Assignments:
+        """Say that a node is alive, and perhaps which `workloads` really are there.
+
+        `seen` is the `last_change` of the assignments that were acted on before that list was made.
+        """
+        news = Report.parse(None, None, used, cached)
+        listing = optional("workloads", cached_names, workloads, limits.LISTED)
+        under_way = field("starting", cached_names, starting, limits.LISTED)
+        seen = field("seen", fields.whole, seen, 0, limits.AMOUNT)
+        with self._command as state:
+            book = state.node(name)
+            field("used", check_declared, book.machine, news.used or {})
+            return health.heartbeat(state, book, news, listing, under_way, seen)
+
+    def fence(self, name: str, *, by: str = "admin") -> NodeState:
+        """Give your word that a machine is really off. All its workloads end."""
+        by = field("by", fields.name, by)
+        with self._command as state:
+            return health.fence(state, state.node(name), by)
+
+    def release_brake(self, tenant: str | None = None) -> None:
+        """Say that a pool's mass silence is real, so that its unresponsive nodes go down now."""
+        with self._command as state:
+            health.release_brake(state, tenant)
+
+    def forgive_silence(self) -> None:
+        """Give every node a fresh grace. Call it after you could not receive heartbeats."""
+        with self._command as state:
+            health.forgive_silence(state)
+
+    # Drains
+
+    def drain(
+        self, name: str, *, owner: str = "admin", reason: str = "", deadline: float | None = None
+    ) -> DrainStatus:
+        """Put a hold on a node. At `deadline`, a time by the clock, what is left is asked to stop."""
+        hold = Hold(
+            field("owner", fields.name, owner),
+            field("reason", fields.text, reason),
+            optional("deadline", life.moment, deadline),
+        )
+        with self._command as state:
+            drains.drain(state, state.node(name), hold)
+            return drains.status(state, state.node(name))
+
+    def undrain(self, name: str, *, owner: str = "admin", force: bool = False) -> DrainStatus:
+        """Lift this owner's hold, or with `force` everyone's."""
+        with self._command as state:
+            drains.undrain(state, state.node(name), owner, force)
+            return drains.status(state, state.node(name))
+
+    def drain_status(self, name: str) -> DrainStatus:
+        """Whether a node may be switched off now, and if not, what it waits for."""
+        with self._lock:
+            return drains.status(self._state, self._state.node(name))
+
+    def pick(
+        self, count: int, *, selector: SelectorLike | None = None, tenant: str | None = None
+    ) -> list[str]:
+        """The nodes that are cheapest to give up: unhealthy, then idle, then soonest done."""
+        count = field("count", fields.whole, count, 0, limits.NODES)
+        among = field("selector", selectors.selector, selector)
+        with self._lock:
+            return drains.pick(self._state, count, among, tenant)
+
+    def roll(
+        self, nodes: Sequence[str], *, owner: str, reason: str = "", max_unavailable: int = 1
+    ) -> Rollout:
+        """Start a rolling drain. `undrain` each node as its owner, and a tick holds the next."""
+        names = field("nodes", fields.items, nodes, fields.name, limits.NODES)
+        owner, reason = field("owner", fields.name, owner), field("reason", fields.text, reason)
+        most = field("max_unavailable", fields.whole, max_unavailable, 1, limits.NODES)
+        with self._command as state:
+            return rollouts.start(state, names, owner, reason, most)
+
+    def cancel_roll(self, owner: str) -> Rollout:
+        """End a rolling drain. The nodes that it holds stay held."""
+        with self._command as state:
+            return rollouts.cancel(state, owner)
 
     # Looking
 
     def node(self, name: str) -> NodeState:
         with self._lock:
-            return self._state.book(name).state()
+            return self._state.node(name).state()
 
     def nodes(self) -> list[NodeState]:
         """Every node, in the order of joining."""
@@ -232,11 +390,12 @@ class Fleet:
             return [book.state() for book in self._state.engine.books.values()]
 
     def placement(self, name: str, *, tenant: str | None = None) -> Placement:
+        """A workload's placement. One that has ended is kept for a while."""
         with self._lock:
             return self._state.placement(name, tenant, None)
 
     def placements(self) -> list[Placement]:
-        """Every tenant's placements, oldest first."""
+        """Every tenant's placements that have not ended, oldest first."""
         with self._lock:
             return list(self._state.placements.values())
 
@@ -245,10 +404,26 @@ class Fleet:
         with self._lock:
             return list(self._state.engine.tenants.values())
 
+    def rollouts(self) -> list[Rollout]:
+        """The rolling drains that are under way."""
+        with self._lock:
+            return list(self._state.rollouts.values())
+
+    def waiting(self, *, tenant: str | None = None) -> list[Demand]:
+        """What is queued, of everyone or of one tenant: the 1,000 commonest shapes, with why."""
+        with self._lock:
+            waiters = (each for each in self._state.queue if tenant in (None, each.tenant))
+            return waiting.demand(self._state, waiters, 1_000)
+
+    def summary(self, *, tenant: str | None = None) -> Summary:
+        """Counts by state, of the whole fleet or of one tenant's own part of it."""
+        with self._lock:
+            return summary.summary(self._state, tenant)
+
     def changes(self, after: int = 0) -> list[Change]:
         """The change records with a number above `after`. Raises `HistoryGone` if any is lost."""
         with self._lock:
-            return self._state.journal.after(after)
+            return self._state.journal.after(field("after", fields.whole, after, 0, limits.AMOUNT))
 
     @property
     def last_change(self) -> int:

@@ -1,11 +1,14 @@
-"""The commands that take a placed workload from state to state.
+"""The commands that take a workload from state to state.
 
-    reserved -> running <-> paused
-    any state -> stopping     asked to stop; still charged
-    any state -> ended        its room is freed, once
+    queued -> reserved -> running <-> paused
+    on a node -> stopping    asked to stop; still charged
+    on a node -> lost        its node is down; still charged; may run again
+    any state -> ended       its room is freed, once
 
 Repeating a command changes nothing, so a caller that lost the answer can simply ask again.
 """
+
+from typing import Any
 
 from msgspec import structs
 
@@ -14,65 +17,180 @@ from moorage.fleet.state import FleetState
 from moorage.model.errors import Conflict, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.records import Placement, State
-from moorage.model.workload import key_of
-from moorage.placement import refusals
+from moorage.model.workload import shape_of
+from moorage.placement import filters, refusals
 
-# For each verb: the states that it takes a workload from, the state it gives, and the cause.
-TRANSITIONS: dict[str, tuple[tuple[State, ...], State, str]] = {
-    "confirm": (("reserved",), "running", "confirmed"),
-    "pause": (("running",), "paused", "paused"),
-    "resume": (("paused",), "running", "resumed"),
-    "stop": (("reserved", "running", "paused", "lost"), "stopping", "stopped"),
+# The states in which each verb is allowed. The last of each is the one that it leads to.
+ALLOWED: dict[str, tuple[State, ...]] = {
+    "confirm": ("reserved", "running"),
+    "pause": ("running", "paused"),
+    "resume": ("paused", "running"),
+    "renew": ("queued", "reserved", "running", "paused", "lost"),
+    "stop": ("queued", "reserved", "running", "paused", "lost", "stopping"),
 }
 
+# How a workload ends, given why it was asked to stop. Any other reason ends as `released`.
+ENDING = {"expired": "expired", "time_limit": "expired", "failed": "failed"}
 
-def apply(state: FleetState, verb: str, old: Placement) -> Placement:
-    sources, target, cause = TRANSITIONS[verb]
-    if old.state == target:
+
+def _require(verb: str, old: Placement) -> None:
+    if old.state not in ALLOWED[verb]:
+        why = f" ({old.cause})" if old.cause else ""
+        raise Conflict(f"cannot {verb} {quote(old.workload)}: it is {old.state}{why}")
+
+
+def change(state: FleetState, old: Placement, because: str, /, **fields: Any) -> Placement:
+    """Give a placement new fields. It stays on its node."""
+    new = structs.replace(old, **fields)
+    if new == old:
         return old
-    if old.state not in sources:
-        raise Conflict(
-            f"cannot {verb} {quote(old.workload)}: it is {old.state}, not {' or '.join(sources)}"
-        )
-    new = structs.replace(old, state=target)
     state.engine.restate(old, new)
-    state.placements[key_of(new.request)] = new
-    state.journal.add(cause, new)
+    if new.state != old.state:  # it may be charged less, or no longer count as starting
+        state.queue.wake(state.engine.book_of(new), new.tenant)
+    return state.record(new, because)
+
+
+def confirm(state: FleetState, old: Placement) -> Placement:
+    _require("confirm", old)
+    if old.state == "running":
+        return renew(state, old)
+    life, now = shape_of(old.request).life, state.timing.clock()
+    new = change(
+        state,
+        old,
+        "confirmed",
+        state="running",
+        booked_by=state.next_id(),
+        expires_at=life.ttl and now + life.ttl,
+        deadline=old.deadline or (life.time_limit and now + life.time_limit),
+    )
+    if original := _original_of(state, new):
+        ask_to_stop(state, original, "replaced")
     return new
 
 
+def renew(state: FleetState, old: Placement) -> Placement:
+    _require("renew", old)
+    ttl = shape_of(old.request).life.ttl
+    if ttl is None or old.state == "queued":
+        return old
+    return change(state, old, "renewed", expires_at=state.timing.clock() + ttl)
+
+
+def pause(state: FleetState, old: Placement) -> Placement:
+    _require("pause", old)
+    return change(state, old, "paused", state="paused")
+
+
 def resume(state: FleetState, old: Placement, elsewhere: bool) -> Placement:
+    _require("resume", old)
     if old.state == "paused":
-        book = state.engine.books[old.node]
+        book = state.engine.book_of(old)
         paused, running = book.charge(old), book.charge(structs.replace(old, state="running"))
         more = {resource: amount - paused[resource] for resource, amount in running.items()}
-        refusal = refusals.refusal_to_resume(old.workload, state.engine.columns, book, more)
-        if refusal is not None:
-            if not elsewhere:
-                raise Unplaceable(refusal)
+        short = filters.shortage(state.engine.columns, more, book.row)
+        if short or book.status != "ready":
+            # An agent holds the paused process, and the name is not free until it has stopped it.
+            if not elsewhere or book.agent == "runs":
+                raise Unplaceable(refusals.refusal_to_resume(old.workload, book, short))
             return _move(state, old)
-    return apply(state, "resume", old)
+    return change(state, old, "resumed", state="running")
 
 
 def _move(state: FleetState, old: Placement) -> Placement:
     """End a paused workload's placement and give it a new one, or leave it as it was."""
-    engine = state.engine
-    engine.unbook(old)  # so that it does not stand in its own way, as by its anti-affinity
+    state.refund(old)  # so that it does not stand in its own way, as by its anti-affinity
     try:
-        new = placing.decide(engine, old.request, state.next_id() + 1)
+        new = placing.attempt(state, old.request, 0, quota=False)
+        if new is None:
+            raise Unplaceable(placing.refusal(state, old.request, quota=False))
     finally:
-        engine.book(old)
+        state.charge(old)
     end(state, old, "moved")
-    new = structs.replace(new, state="running")
-    engine.book(new)
-    placing.commit(state, new, "resumed")
+    to_start = state.engine.book_of(new).agent == "runs"
+    id = state.next_id()
+    new = structs.replace(
+        new, id=id, booked_by=id, state="reserved" if to_start else "running", deadline=old.deadline
+    )
+    state.charge(new)
+    return placing.commit(state, new, "resumed")
+
+
+def stop(state: FleetState, old: Placement) -> Placement:
+    _require("stop", old)
+    return (
+        end(state, old, "released") if old.state == "queued" else ask_to_stop(state, old, "stopped")
+    )
+
+
+def ask_to_stop(state: FleetState, old: Placement, cause: str) -> Placement:
+    """Asked is not stopped. Its timers go, so that only word that it is gone can free its room."""
+    if old.state == "stopping":
+        return old
+    new = change(
+        state,
+        old,
+        "stopped",
+        state="stopping",
+        cause=cause,
+        was=None,
+        expires_at=None,
+        deadline=None,
+    )
+    _unlink(state, new, wanted=cause in ("replaced", "deadline", "failed"))
     return new
+
+
+def release(state: FleetState, old: Placement, cause: str) -> Placement:
+    """The owner's word that a workload is gone. Where an agent runs it, only the agent knows."""
+    if old.node is not None and state.engine.book_of(old).agent == "runs":
+        return ask_to_stop(state, old, cause)
+    return end(state, old, ENDING.get(old.cause or "", cause))
+
+
+def run_out(state: FleetState, old: Placement, now: float) -> None:
+    """A lease or a time limit has ended."""
+    book = state.engine.book_of(old)
+    if old.expires_at is None or old.expires_at > now:
+        ask_to_stop(state, old, "time_limit")
+    elif book.status != "ready":  # its holder may only be cut off, and it may still run
+        ask_to_stop(state, old, "expired")
+    else:
+        release(state, old, "expired")
 
 
 def end(state: FleetState, old: Placement, cause: str) -> Placement:
     """Every way of ending comes through here."""
-    state.engine.unbook(old)
-    del state.placements[key_of(old.request)]
-    ended = structs.replace(old, state="ended")
-    state.journal.add(cause, ended)
+    if old.node is not None:
+        state.refund(old)
+        state.queue.wake(state.engine.book_of(old), old.tenant)
+    ended = structs.replace(
+        old, state="ended", cause=cause, since=state.timing.clock(), was=None, expires_at=None
+    )
+    state.record(ended, cause)
+    if old.state != "stopping" and (old.replaces or old.replaced_by):
+        _unlink(state, ended, wanted=cause in ("failed", "fenced"))
     return ended
+
+
+def _unlink(state: FleetState, leaving: Placement, *, wanted: bool) -> None:
+    """Mend a replacement that is under way. `wanted` is whether its owner still wants it to run."""
+    if (original := _original_of(state, leaving)) and original.state != "stopping":
+        change(state, original, "replacement_ended", replaced_by=None)
+    replacement = pending_replacement(state, leaving)
+    if replacement is not None and not wanted:
+        ask_to_stop(state, replacement, "cancelled")
+
+
+def _original_of(state: FleetState, replacement: Placement) -> Placement | None:
+    original = state.placements.get((replacement.tenant, replacement.replaces or ""))
+    return original if original and original.replaced_by == replacement.workload else None
+
+
+def pending_replacement(state: FleetState, original: Placement) -> Placement | None:
+    found = state.placements.get((original.tenant, original.replaced_by or ""))
+    return (
+        found
+        if found and found.replaces == original.workload and found.state != "stopping"
+        else None
+    )

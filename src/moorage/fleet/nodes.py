@@ -1,14 +1,16 @@
-"""The commands on nodes."""
+"""The commands that add, describe and remove nodes."""
 
-from collections.abc import Iterable
+from msgspec import structs
 
-from moorage.fleet import lifecycle
+from moorage.fleet import health, lifecycle
 from moorage.fleet.state import FleetState
 from moorage.model import limits
 from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.fields import field, quote
 from moorage.model.node import Machine, Node, Report, check_declared, parts_of
-from moorage.model.records import Hold, NodeState, Placement
+from moorage.model.quantities import MOST_OVERBOOKED
+from moorage.model.records import NodeState, Placement
+from moorage.model.workload import shape_of
 from moorage.placement.book import Book
 
 
@@ -21,13 +23,16 @@ def put(state: FleetState, node: Node) -> NodeState:
         if len(engine.books) >= limits.NODES:
             raise InvalidInput(f"a fleet is limited to {limits.NODES:,} nodes")
         before, book = None, engine.join(node.name, machine)
+        state.queue.wake_for_node(book)
     else:
         before = book.state()
         if machine != book.machine:
             _check_handover(book, machine)
             engine.redeclare(book, machine)
+            _recharge_gpu_memory(state, book)
+            state.queue.wake_for_node(book)
     if news != Report():
-        engine.hear(book, news)
+        health.hear(state, book, news)
     return _record(state, book, before, "joined" if before is None else "updated")
 
 
@@ -41,48 +46,43 @@ def _check_handover(book: Book, machine: Machine) -> None:
             )
 
 
+def _recharge_gpu_memory(state: FleetState, book: Book) -> None:
+    """On devices with less memory than was thought, the same bytes are a larger share."""
+    for old in health.current(book):
+        wanted = shape_of(old.request).gpu_memory
+        if wanted and book.machine.gpu_memory and book.gpu_share(wanted) > old.gpu_share:
+            new = structs.replace(old, gpu_share=min(book.gpu_share(wanted), MOST_OVERBOOKED))
+            state.refund(old)
+            state.charge(new)
+            state.record(new, "recharged")
+
+
 def remove(state: FleetState, book: Book, force: bool) -> None:
-    held = sorted(book.placements.values(), key=lambda placement: placement.id)
-    if held and not force:
-        raise Conflict(f"{quote(book.name)} holds {_names(held)}; release them, or force it")
-    for placement in held:
+    if book.placements and not force:
+        raise Conflict(f"{quote(book.name)} holds {_names(book)}; release them, or force it")
+    for placement in health.current(book):
         lifecycle.end(state, placement, "failed")
     state.engine.leave(book)
-    state.journal.add("removed", book.state())
+    state.record_node(book, "removed")
+    for index in (state.heard, state.listed, state.held, state.told_untracked):
+        index.pop(book.name, None)
+    state.queue.wake_for_node(None)
 
 
 def report(state: FleetState, book: Book, news: Report) -> NodeState:
     field("used", check_declared, book.machine, news.used or {})
     before = book.state()
-    state.engine.hear(book, news)
+    health.hear(state, book, news)
     return _record(state, book, before, "reported")
 
 
-def drain(state: FleetState, book: Book, hold: Hold) -> NodeState:
-    holds = {each.owner: each for each in book.holds} | {hold.owner: hold}
-    if len(holds) > limits.ITEMS:
-        raise InvalidInput(f"a node is limited to {limits.ITEMS} holds")
-    return _hold(state, book, holds.values(), "held")
-
-
-def undrain(state: FleetState, book: Book, owner: str, force: bool) -> NodeState:
-    kept = [each for each in book.holds if each.owner != owner and not force]
-    return _hold(state, book, kept, "lifted")
-
-
-def _hold(state: FleetState, book: Book, holds: Iterable[Hold], cause: str) -> NodeState:
-    before = book.state()
-    state.engine.hold(book, tuple(holds))
-    return _record(state, book, before, cause)
-
-
 def _record(state: FleetState, book: Book, before: NodeState | None, cause: str) -> NodeState:
-    after = book.state()
-    if after != before:
-        state.journal.add(cause, after)
-    return after
+    return (
+        before if before is not None and before == book.state() else state.record_node(book, cause)
+    )
 
 
-def _names(placements: list[Placement], most: int = 20) -> str:
-    more = f" and {len(placements) - most:,} more" if len(placements) > most else ""
-    return ", ".join(each.workload for each in placements[:most]) + more
+def _names(book: Book, most: int = 20) -> str:
+    held: list[Placement] = sorted(book.placements.values(), key=lambda placement: placement.id)
+    more = f" and {len(held) - most:,} more" if len(held) > most else ""
+    return ", ".join(each.workload for each in held[:most]) + more

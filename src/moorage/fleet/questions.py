@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import repeat
 
 import numpy as np
 
-from moorage.fleet import placing
+from moorage.fleet import placing, quotas
 from moorage.fleet.state import FleetState
-from moorage.model.errors import InvalidInput
+from moorage.model import fields
+from moorage.model.errors import InvalidInput, Unplaceable
 from moorage.model.frozen import FrozenMap
 from moorage.model.records import Explanation, Placement, Ranked
-from moorage.model.workload import Workload, shape_of
-from moorage.placement import counting, filters, refusals
+from moorage.model.workload import Workload, concerns_itself, shape_of
+from moorage.placement import counting, filters
 from moorage.placement.engine import Engine
 from moorage.placement.funnel import Funnel
 from moorage.placement.strategies.simple import score
@@ -20,15 +22,18 @@ MOST_REHEARSED = 100_000
 
 
 def peek(state: FleetState, workload: Workload) -> Placement:
-    return placing.repeat_of(state, workload) or placing.decide(state.engine, workload, 0)
+    placement = placing.repeat_of(state, workload) or placing.attempt(state, workload, 0)
+    if placement is None:
+        raise Unplaceable(placing.refusal(state, workload))
+    return placement
 
 
-def explain(engine: Engine, workload: Workload) -> Explanation:
-    funnel = Funnel(engine, shape_of(workload))
-    book = engine.choose(workload)
+def explain(state: FleetState, workload: Workload) -> Explanation:
+    funnel = Funnel(state.engine, shape_of(workload))
+    placement = placing.attempt(state, workload, 0)
     return Explanation(
-        placement=None if book is None else engine.seat(book, workload, 0),
-        refusal=refusals.refusal(workload.name, funnel) if book is None else None,
+        placement=placement,
+        refusal=placing.refusal(state, workload) if placement is None else None,
         checked=funnel.checked,
         reasons=FrozenMap(funnel.reasons()),
         verdicts=FrozenMap(funnel.verdicts()),
@@ -47,12 +52,23 @@ def rank(engine: Engine, workload: Workload) -> list[Ranked]:
     ]
 
 
+def needs_rehearsal(state: FleetState, workload: Workload) -> bool:
+    """Whether each copy changes where the next may go, or how much of a quota it takes."""
+    shares_vary = shape_of(workload).gpu_memory and "gpu" in state.quotas.left(workload.tenant)
+    return bool(shares_vary) or concerns_itself(workload)
+
+
 def capacity(state: FleetState, workload: Workload, limit: int | None) -> int | None:
     engine, shape = state.engine, shape_of(workload)
-    if not any(term.selector.matches(shape.labels) for term in shape.terms):
-        count = counting.copies(engine.columns, shape, Funnel(engine, shape).survivors)
-        return limit if count is None or (limit is not None and limit < count) else count
-    count = _rehearse(state, workload, min(MOST_REHEARSED + 1, limit or MOST_REHEARSED + 1))
+    left, needs = state.quotas.left(shape.tenant), quotas.weight(workload)
+    bounds = [limit, *(left[resource] // needs[resource] for resource in left.keys() & needs)]
+    if not needs_rehearsal(state, workload):
+        survivors = Funnel(engine, shape).survivors
+        bounds.append(counting.copies(engine.columns, shape, survivors, engine.claim))
+        return min((each for each in bounds if each is not None), default=None)
+    most = min(MOST_REHEARSED + 1, limit or MOST_REHEARSED + 1)
+    with placing.rehearsal(state, repeat(workload, most)) as charged:
+        count = len(charged)
     if count > MOST_REHEARSED:
         raise InvalidInput(
             f"more than {MOST_REHEARSED:,} fit, and a workload whose rules concern its own copies "
@@ -61,22 +77,9 @@ def capacity(state: FleetState, workload: Workload, limit: int | None) -> int | 
     return count
 
 
-def _rehearse(state: FleetState, workload: Workload, most: int) -> int:
-    """Each copy changes where the next may go, so book them one by one, then take them all back."""
-    engine = state.engine
-    booked: list[Placement] = []
-    try:
-        while len(booked) < most and (book := engine.choose(workload)):
-            booked.append(engine.seat(book, workload, state.next_id() + len(booked)))
-            engine.book(booked[-1])
-        return len(booked)
-    finally:
-        for placement in reversed(booked):
-            engine.unbook(placement)
-
-
 def stranded(engine: Engine, workloads: Iterable[Workload], resource: str) -> int:
     """Filters 1 to 5 are left out: room that a selector keeps for others is not stranded."""
+    resource = fields.choice(resource, engine.columns.free, "resource")
     shapes = (shape_of(workload) for workload in workloads)
     wanting = Counter(
         shape

@@ -1,40 +1,103 @@
-"""What a fleet holds, and the look-ups that every command starts with.
+"""What a fleet holds, and the few steps by which every command changes it.
 
 Commands check everything first and change things last, so one that raises leaves no trace.
 """
 
-from threading import RLock
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from threading import Condition, RLock
 
 from moorage.fleet.changes import Journal
-from moorage.model.errors import Conflict, NotFound
+from moorage.fleet.queue import Queue
+from moorage.fleet.quotas import Quotas
+from moorage.fleet.timers import Timers
+from moorage.model import fields, limits
+from moorage.model.drains import Blocker, Rollout
+from moorage.model.errors import NotFound, Superseded
 from moorage.model.fields import quote
-from moorage.model.records import Placement
-from moorage.model.workload import Key
+from moorage.model.records import NodeState, Placement
+from moorage.model.workload import Key, shape_of
 from moorage.placement.book import Book
 from moorage.placement.engine import Engine
 
+MOST_ENDED = 10_000
+
+# Something else that can have work on a node. It names all that it has there, and if it cannot be
+# reached or does not know the node, it names itself. It is called under the lock, so it must answer
+# from what it has already heard.
+Source = Callable[["FleetState", Book], Iterable[Blocker]]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`clock` gives the wall time that deadlines are stored in. Silence is timed by `monotonic`."""
+
+    clock: Callable[[], float]
+    monotonic: Callable[[], float]
+    heartbeat_interval: float
+    down_after: float
+    queue_patience: float
+    keep_ended: float
+
+
+@dataclass
+class Head:
+    """The queued workload that room is set aside for."""
+
+    id: int
+    since: float
+    rounds: int = 0
+    tried: set[str] = field(default_factory=set)
+
 
 class FleetState:
-    def __init__(self, engine: Engine, journal: Journal) -> None:
+    def __init__(
+        self, engine: Engine, journal: Journal, timing: Timing, sources: list[Source]
+    ) -> None:
         self.lock = RLock()
+        self.dequeued = Condition(self.lock)
         self.engine = engine
         self.journal = journal
-        self.placements: dict[Key, Placement] = {}
+        self.timing = timing
+        self.sources = sources
 
-    def book(self, name: str) -> Book:
-        book = self.engine.books.get(name)
+        # Facts. Each change to them is in the journal.
+        self.placements: dict[Key, Placement] = {}  # in the order of their ids
+        self.ended: OrderedDict[Key, Placement] = OrderedDict()  # oldest first
+        self.rollouts: dict[str, Rollout] = {}
+
+        # Indexes of those facts.
+        self.queue = Queue()
+        self.quotas = Quotas(engine.tenants)
+        self.timers = Timers(self.placements)
+        self.held: dict[str, int] = {}  # nodes with a hold, and the change that made the first
+
+        # What is known only while the fleet is in memory, and starts afresh after a restart.
+        self.heard: OrderedDict[str, float] = OrderedDict()  # last heartbeats, oldest first
+        self.listed: dict[str, int] = {}  # the change as of which an agent last listed its node
+        self.told_untracked: dict[str, Mapping[str, int]] = {}  # as the journal last had it
+        self.braked: set[str | None] = set()
+        self.head: Head | None = None
+
+    # Finding
+
+    def node(self, name: str) -> Book:
+        book = self.engine.books.get(name if type(name) is str else fields.name(name))
         if book is None:
             raise NotFound(f"there is no node {quote(name)}")
         return book
 
     def find(self, name: str, tenant: str | None, id: int | None) -> Placement | None:
-        placement = self.placements.get((tenant, name))
+        placement = self.placements.get(_key(name, tenant))
+        id = fields.optional("id", fields.whole, id, -limits.AMOUNT, limits.AMOUNT)
         if placement is not None and id is not None and placement.id != id:
-            raise Conflict(f"{quote(name)} is now placement {placement.id}, not {quote(id)}")
+            raise Superseded(f"{quote(name)} is now placement {placement.id}, not {id}")
         return placement
 
     def placement(self, name: str, tenant: str | None, id: int | None) -> Placement:
-        placement = self.find(name, tenant, id)
+        """The live placement of that name, or else the one that ended lately."""
+        placement = self.find(name, tenant, id) or self.ended.get(_key(name, tenant))
         if placement is None:
             owner = "" if tenant is None else f" of tenant {quote(tenant)}"
             raise NotFound(f"there is no workload {quote(name)}{owner}")
@@ -43,3 +106,58 @@ class FleetState:
     def next_id(self) -> int:
         """A placement's id is the number of the change that made it, so none comes twice."""
         return self.journal.last + 1
+
+    # Changing
+
+    def charge(self, placement: Placement) -> None:
+        """Take room and quota. Until it is recorded, `refund` takes it back without a trace."""
+        self.engine.charge(placement)
+        if placement.tenant is not None:
+            self.quotas.count(placement.tenant, placement, 1)
+
+    def refund(self, placement: Placement) -> None:
+        self.engine.refund(placement)
+        if placement.tenant is not None:
+            self.quotas.count(placement.tenant, placement, -1)
+
+    def record(self, placement: Placement, cause: str) -> Placement:
+        self.file(placement)
+        self.journal.add(cause, placement)
+        return placement
+
+    def file(self, placement: Placement) -> None:
+        key = placement.tenant, placement.workload
+        before = self.placements.get(key)
+        if before is None:
+            self.ended.pop(key, None)
+        elif before.state == "queued":
+            self.queue.remove(before)
+            self.dequeued.notify_all()
+            if self.head is not None and self.head.id == before.id:  # room was set aside for it
+                self.queue.stirred.add(before.tenant)
+        if placement.state == "ended":
+            self.placements.pop(key, None)
+            self.ended[key] = placement
+            if len(self.ended) > MOST_ENDED:
+                self.ended.popitem(last=False)
+            return
+        self.placements[key] = placement
+        if placement.state == "queued":
+            self.queue.add(placement)
+        elif placement.expires_at is not None or placement.deadline is not None:
+            self.timers.watch(placement, before)
+        if self.queue.slot_of and shape_of(placement.request).labels:  # another may be affine to it
+            self.queue.wake(None, placement.tenant)
+
+    def record_node(self, book: Book, cause: str) -> NodeState:
+        after = book.state()
+        self.told_untracked[book.name] = book.untracked
+        self.journal.add(cause, after)
+        return after
+
+
+def _key(name: object, tenant: object) -> Key:
+    """Read as a `Workload` reads them, or a release by the number 7 would miss the name "7"."""
+    if type(name) is str and (tenant is None or type(tenant) is str):
+        return tenant, name
+    return fields.optional("tenant", fields.name, tenant), fields.field("name", fields.name, name)

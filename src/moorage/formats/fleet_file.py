@@ -16,6 +16,7 @@ from moorage.formats.document import Document, file_error
 from moorage.formats.entries import Entry
 from moorage.model import fields, limits, profiles
 from moorage.model import node as nodes
+from moorage.model import tenant as tenants
 from moorage.model import workload as workloads
 from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.fields import field, quote
@@ -103,7 +104,9 @@ def _add_tenants(fleet: Fleet, given: object) -> None:
     seen = set()
 
     def add(item: object) -> None:
-        name = fleet.put_tenant(**fields.record(item, ("name", "tenancy", "locked"), ["name"])).name
+        name = fleet.put_tenant(
+            **fields.record(item, ("name", "tenancy", "locked", "quota"), ["name"])
+        ).name
         if name in seen:
             raise InvalidInput(f"{quote(name)} is given twice; keep one", ("name",))
         seen.add(name)
@@ -114,7 +117,12 @@ def _add_tenants(fleet: Fleet, given: object) -> None:
 def _add_holds(fleet: Fleet, node: Node, given: object) -> None:
     def add(item: object) -> None:
         before = len(fleet.node(node.name).holds)
-        if len(fleet.drain(node.name, **fields.record(item, ("owner", "reason"))).holds) == before:
+        if (
+            len(
+                fleet.drain(node.name, **fields.record(item, ("owner", "reason", "deadline"))).holds
+            )
+            == before
+        ):
             raise InvalidInput("has the owner of an earlier hold; give each its own")
 
     fields.items(given, add)
@@ -161,9 +169,11 @@ def fleet_fields(fleet: Fleet) -> dict[str, Any]:
             "profile": engine.profile.name,
             "strategy": None if strategy == engine.profile.default_strategy else strategy,
             **engine.profile.overrides(),
-            "tenants": [structs.asdict(tenant) for tenant in engine.tenants.values()],
+            "tenants": [tenants.written(each) for each in engine.tenants.values()],
             "nodes": [_node_fields(book) for book in engine.books.values()],
-            "workloads": [_placement_fields(each) for each in state.placements.values()],
+            "workloads": [
+                _placement_fields(each) for each in state.placements.values() if each.node
+            ],
         }
     return {key: value for key, value in data.items() if value or key == "nodes"}
 

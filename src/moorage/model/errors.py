@@ -45,6 +45,22 @@ class Conflict(MoorageError):
     code = "conflict"
 
 
+class Superseded(Conflict):
+    """The `id` that the call gave is not that of the name's present placement."""
+
+
+class Unavailable(MoorageError):
+    """A server or its store failed. Whether the call took effect is unknown; repeating it is safe."""
+
+    code = "unavailable"
+
+
+class Denied(MoorageError):
+    """The token is missing or wrong, or its role does not allow the call."""
+
+    code = "denied"
+
+
 class Refusal(Struct, frozen=True, kw_only=True):
     """Why a workload has no node.
 

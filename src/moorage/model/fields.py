@@ -154,6 +154,12 @@ def items(value: object, parse: Callable[[Any], T], limit: int = limits.ITEMS) -
     return tuple(field(index, parse, item) for index, item in enumerate(value))
 
 
+def listed(key: str, values: Iterable[T]) -> list[T]:
+    if not isinstance(values, Iterable):
+        raise InvalidInput(f"expected a list, not {quote(values)}", (key,))
+    return list(values)
+
+
 def call_text(callee: str, written: dict[str, Any]) -> str:
     """The Python call that builds a value with these fields, of which `name` comes first."""
     keywords = (f"{key}={value!r}" for key, value in written.items() if key != "name")

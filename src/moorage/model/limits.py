@@ -14,3 +14,9 @@ CACHED = 4_096  # cached names of one node
 
 # The largest integer that a float holds exactly. A thousand times it still fits in 64 bits.
 AMOUNT = 2**53
+
+METADATA = 4_096  # characters of one value
+QUEUED = 100_000  # workloads of one tenant that wait
+LISTED = 10_000  # workloads in one heartbeat
+PRIORITY = 10_000  # either way from 0
+SECONDS = 3_650 * 86_400

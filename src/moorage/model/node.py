@@ -1,11 +1,12 @@
 """A node: what a machine has, and what was last heard of it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from moorage.model import fields, limits, profiles, quantities, selectors
+from moorage.model import fields, life, limits, profiles, quantities, selectors
 from moorage.model import taints as tainting
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, optional
@@ -17,6 +18,9 @@ from moorage.model.taints import Taint, TaintLike
 from moorage.model.workload import cached_names
 
 Status = Literal["ready", "unresponsive", "down"]
+Agent = Literal["none", "lists", "runs"]  # what a node's agent does about its workloads
+
+_HOST = re.compile(r"[A-Za-z0-9_.:-]+")
 
 
 class Machine(Struct, frozen=True, gc=False, kw_only=True):
@@ -31,6 +35,8 @@ class Machine(Struct, frozen=True, gc=False, kw_only=True):
     overcommit: Factors
     max_starting: int | None
     max_workloads: int | None
+    address: str | None
+    metadata: FrozenMap[str]
 
 
 class Report(Struct, frozen=True, gc=False):
@@ -40,15 +46,28 @@ class Report(Struct, frozen=True, gc=False):
     missed_beats: int | None = None
     used: Amounts | None = None
     cached: tuple[str, ...] | None = None
+    heartbeat: bool | None = None
+    agent: Agent | None = None
 
     @classmethod
-    def parse(cls, status: object, missed_beats: object, used: object, cached: object) -> "Report":
+    def parse(
+        cls,
+        status: object,
+        missed_beats: object,
+        used: object,
+        cached: object,
+        heartbeat: object = None,
+        agent: object = None,
+    ) -> "Report":
+        agents: tuple[Agent, ...] = get_args(Agent)
         statuses: tuple[Status, ...] = get_args(Status)
         return cls(
             optional("status", fields.choice, status, statuses, "status"),
             optional("missed_beats", fields.whole, missed_beats, 0, 10**9),
             optional("used", quantities.amounts, used),
             optional("cached", cached_names, cached),
+            optional("heartbeat", fields.flag, heartbeat),
+            optional("agent", fields.choice, agent, agents, "kind of agent"),
         )
 
 
@@ -78,6 +97,10 @@ class Node:
         overcommit: Mapping[str, Quantity] | None = None,
         max_starting: int | None = None,
         max_workloads: int | None = None,
+        address: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        heartbeat: bool | None = None,
+        agent: Agent | None = None,
         status: Status | None = None,
         missed_beats: int | None = None,
         used: Mapping[str, Quantity] | None = None,
@@ -94,8 +117,10 @@ class Node:
             overcommit=field("overcommit", profiles.overcommit, overcommit),
             max_starting=optional("max_starting", fields.whole, max_starting, 0, 10**9),
             max_workloads=optional("max_workloads", fields.whole, max_workloads, 0, 10**9),
+            address=optional("address", _address, address),
+            metadata=field("metadata", life.metadata, metadata),
         )
-        self._report = Report.parse(status, missed_beats, used, cached)
+        self._report = Report.parse(status, missed_beats, used, cached, heartbeat, agent)
         field("reserved", check_declared, self._machine, self._machine.reserved)
         field("used", check_declared, self._machine, self._report.used or {})
 
@@ -116,6 +141,10 @@ class Node:
         """Its capacity: millicores, bytes, thousandths of a GPU, and counts."""
         return self._machine.capacity
 
+    @property
+    def address(self) -> str | None:
+        return self._machine.address
+
     def named(self, name: str) -> "Node":
         """The same node under another name. This is cheaper than building it again."""
         return assemble(field("name", fields.name, name), self._machine, self._report)
@@ -134,8 +163,12 @@ class Node:
             "overcommit": {resource: str(by) for resource, by in machine.overcommit.items()},
             "max_starting": machine.max_starting,
             "max_workloads": machine.max_workloads,
+            "address": machine.address,
+            "metadata": dict(machine.metadata),
         }
         reported = {
+            "heartbeat": report.heartbeat,
+            "agent": report.agent,
             "status": report.status,
             "missed_beats": report.missed_beats,
             "used": None if report.used is None else quantities.write_all(report.used),
@@ -177,6 +210,13 @@ def check_declared(machine: Machine, amounts: Mapping[str, int]) -> None:
         if resource not in machine.capacity and resource not in quantities.STANDARD:
             known = dict.fromkeys([*quantities.STANDARD, *machine.capacity])
             raise InvalidInput(fields.unknown("resource", resource, known), (resource,))
+
+
+def _address(value: object) -> str:
+    host = fields.name(value)
+    if not _HOST.fullmatch(host) or host.count(":") == 1:
+        raise InvalidInput(f"expected a host name or an IP address alone, not {fields.quote(host)}")
+    return host
 
 
 def _gpu_memory(value: object) -> int:

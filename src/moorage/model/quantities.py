@@ -6,7 +6,7 @@ resource as a count. Text is read as an exact fraction, and what is finer than t
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -22,6 +22,7 @@ Amounts = FrozenMap[int]
 
 STANDARD = ("cpu", "memory", "disk", "gpu")
 DEVICE = 1_000
+MOST_OVERBOOKED = 30_000  # thousandths that one workload is charged of a device that has shrunk
 MIB = 2**20
 
 _IN_BYTES = ("memory", "disk", "gpu_memory")
@@ -189,7 +190,7 @@ def write(resource: str, amount: int) -> str | int:
     return amount
 
 
-def write_all(given: Amounts) -> dict[str, str | int]:
+def write_all(given: Mapping[str, int]) -> dict[str, str | int]:
     return {resource: write(resource, amount) for resource, amount in given.items()}
 
 

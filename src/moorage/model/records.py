@@ -5,54 +5,57 @@ from typing import Literal
 
 from msgspec import Struct
 
+from moorage.model.drains import Hold
 from moorage.model.errors import Refusal
-from moorage.model.node import Node, Status
+from moorage.model.node import Agent, Node, Status
 from moorage.model.workload import Workload
 
-State = Literal["reserved", "running", "paused", "stopping", "lost", "ended"]
+State = Literal["queued", "reserved", "running", "paused", "stopping", "lost", "ended"]
 
 
 class Placement(Struct, frozen=True, gc=False):
-    """A workload's room on a node.
+    """A workload's room on a node, or while it is `queued` its place in the queue.
 
     `gpus` are device indexes, and `gpu_share` is the thousandths that it holds of each. No `id` is
-    used twice; one that `peek` returns has booked nothing, and has the id 0.
+    used twice; one that `peek` returns has booked nothing, and has the id 0. Times are seconds since
+    the epoch, by the fleet's clock.
     """
 
     id: int
+    workload: str
+    tenant: str | None
     request: Workload
-    node: str
+    node: str | None
     gpus: tuple[int, ...]
     gpu_share: int
     state: State
-
-    @property
-    def workload(self) -> str:
-        return self.request.name
-
-    @property
-    def tenant(self) -> str | None:
-        return self.request.tenant
-
-
-class Hold(Struct, frozen=True):
-    """One owner's drain on a node."""
-
-    owner: str
-    reason: str
+    cause: str | None = None  # why it is stopping, or how it ended
+    since: float | None = None  # when it was queued, or when it ended
+    expires_at: float | None = None  # of its `ttl`
+    deadline: float | None = None  # of its `time_limit`
+    was: State | None = None  # before it was lost
+    booked_by: int = 0  # the change that last put it on its node, or said that it runs there
+    replaces: str | None = None
+    replaced_by: str | None = None
 
 
 class NodeState(Struct, frozen=True, kw_only=True):
     """A node with its books. For each resource, free = allocatable - charged.
 
-    `charged` includes `untracked`. `devices` has the thousandths that are free of each GPU.
+    `charged` includes `untracked`. `devices` has the thousandths that are free of each GPU. `orphans`
+    run there, and are not in the books.
     """
 
+    name: str
     node: Node
     status: Status
+    heartbeat: bool | None
+    agent: Agent
     missed_beats: int
     cached: tuple[str, ...]
     holds: tuple[Hold, ...]
+    orphans: tuple[str, ...]
+    fenced_by: str | None
     allocatable: Mapping[str, int]
     charged: Mapping[str, int]
     untracked: Mapping[str, int]
@@ -61,9 +64,38 @@ class NodeState(Struct, frozen=True, kw_only=True):
     workloads: int
     overbooked: bool
 
-    @property
-    def name(self) -> str:
-        return self.node.name
+
+class Assignments(Struct, frozen=True):
+    """What belongs on a node as of change `last_change`, and how often it should send heartbeats.
+
+    `placements` is filled only for a node whose agent runs them.
+    """
+
+    last_change: int
+    interval: float
+    placements: tuple[Placement, ...]
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    """`count` queued workloads like `example`, the first of which has waited `since` then."""
+
+    example: Workload
+    count: int
+    since: float
+    refusal: Refusal | None
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """Counts by state, and totals. `braked` has the pools where mass silence keeps any node from
+    being declared down: a tenant's name, or None for the shared nodes."""
+
+    nodes: Mapping[str, int]
+    drains: Mapping[str, int]
+    workloads: Mapping[str, int]
+    allocatable: Mapping[str, int]
+    charged: Mapping[str, int]
+    braked: tuple[str | None, ...]
+    set_aside: tuple[str, ...]
 
 
 class Explanation(Struct, frozen=True, kw_only=True):

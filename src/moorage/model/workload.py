@@ -11,6 +11,7 @@ from moorage.model import tenant as tenants
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field
 from moorage.model.frozen import EMPTY, FrozenMap
+from moorage.model.life import PLAIN, Duration, Life
 from moorage.model.quantities import DEVICE, Amounts, Quantity
 from moorage.model.rules import Preference, RuleLike, Spread, Term
 from moorage.model.selectors import EVERYTHING, Labels, LabelsLike, Selector, SelectorLike
@@ -36,6 +37,7 @@ class Shape(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True):
     spread: tuple[Spread, ...] = ()
     prefer: tuple[Preference, ...] = ()
     warm: tuple[str, ...] = ()
+    life: Life = PLAIN
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -47,7 +49,8 @@ class Workload:
     """Something that needs room on one node.
 
     Quantities are numbers or text: `cpu="500m"`, `memory="16Gi"`. `gpu` is a share of one device
-    or a whole number of devices. The other fields are described in `docs/placement.md`.
+    or a whole number of devices. The other fields are described in `docs/placement.md` and
+    `docs/lifecycle.md`.
     """
 
     __slots__ = ("_name", "_shape")
@@ -73,6 +76,14 @@ class Workload:
         spread: RuleLike | Sequence[RuleLike] | None = None,
         prefer: RuleLike | Sequence[RuleLike] | None = None,
         warm: str | Sequence[str] | None = None,
+        ttl: Duration | None = None,
+        time_limit: Duration | None = None,
+        wait: bool | None = None,
+        priority: int | None = None,
+        movable: bool | None = None,
+        service: str | None = None,
+        port: int | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         self._name = field("name", fields.name, name)
         given: dict[str, Any] = {"request": _request(cpu, memory, disk, gpu, extended)}
@@ -103,6 +114,11 @@ class Workload:
             given["prefer"] = field("prefer", fields.items, prefer, rules.preference)
         if warm is not None:
             given["warm"] = field("warm", cached_names, warm, limits.ITEMS)
+        if (ttl, time_limit, wait, priority, movable, service, port, metadata).count(None) < 8:
+            given["life"] = Life.parse(
+                ttl=ttl, time_limit=time_limit, wait=wait, priority=priority, movable=movable,
+                service=service, port=port, metadata=metadata,
+            )  # fmt: skip
         self._shape = _checked(Shape(**given))
 
     @property
@@ -121,6 +137,10 @@ class Workload:
     def resources(self) -> Mapping[str, int]:
         """What it asks for: millicores, bytes, thousandths of a GPU, and counts."""
         return self._shape.request
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return self._shape.life.metadata
 
     def named(self, name: str) -> "Workload":
         """The same workload under another name. This is cheaper than building it again."""
@@ -144,6 +164,7 @@ class Workload:
             "spread": [each.written() for each in shape.spread],
             "prefer": [each.written() for each in shape.prefer],
             "warm": list(shape.warm),
+            **shape.life.written(),
         }
         return {key: value for key, value in written.items() if value}
 

@@ -11,18 +11,20 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from moorage.model import node as nodes
+from moorage.model.drains import Hold
 from moorage.model.frozen import EMPTY, FrozenMap, shared
-from moorage.model.node import Machine, Report, Status
+from moorage.model.node import Agent, Machine, Report, Status
 from moorage.model.profiles import Profile
 from moorage.model.quantities import DEVICE, Amounts
-from moorage.model.records import Hold, NodeState, Placement
+from moorage.model.records import NodeState, Placement
 from moorage.model.workload import shape_of
 
 
 class Book:
     __slots__ = (
-        "active", "allocatable", "cached", "devices", "free", "holds", "machine", "missed_beats",
-        "name", "placements", "profile", "row", "starting", "status", "untracked",
+        "active", "agent", "allocatable", "cached", "devices", "fenced_by", "free", "heartbeat",
+        "holds", "machine", "missed_beats", "name", "orphans", "placements", "profile",
+        "row", "starting", "status", "untracked",
     )  # fmt: skip
 
     def __init__(self, name: str, machine: Machine, profile: Profile) -> None:
@@ -30,6 +32,10 @@ class Book:
         self.profile = profile
         self.row = -1
         self.status: Status = "ready"
+        self.heartbeat: bool | None = None  # None: none has come yet, and none is expected
+        self.agent: Agent = "none"
+        self.orphans: tuple[str, ...] = ()
+        self.fenced_by: str | None = None
         self.missed_beats = 0
         self.cached: tuple[str, ...] = ()
         self.holds: tuple[Hold, ...] = ()
@@ -106,6 +112,10 @@ class Book:
     def hear(self, report: Report) -> None:
         if report.status is not None:
             self.status = report.status
+        if report.heartbeat is not None:
+            self.heartbeat = report.heartbeat
+        if report.agent is not None:
+            self.agent = report.agent
         if report.missed_beats is not None:
             self.missed_beats = report.missed_beats
         if report.cached is not None:
@@ -138,6 +148,8 @@ class Book:
             missed_beats=self.missed_beats or None,
             used=FrozenMap({r: n + tracked[r] for r, n in self.untracked.items()}) or None,
             cached=self.cached or None,
+            heartbeat=self.heartbeat,
+            agent=None if self.agent == "none" else self.agent,
         )
 
     def gpu_share(self, gpu_memory: int) -> int:
@@ -148,7 +160,12 @@ class Book:
         free = {r: n for r, n in self.free.items() if n or r in self.allocatable}
         charged = {r: self.allocatable.get(r, 0) - n for r, n in free.items()}
         return NodeState(
+            name=self.name,
             node=nodes.assemble(self.name, self.machine, Report()),
+            heartbeat=self.heartbeat,
+            agent=self.agent,
+            orphans=self.orphans,
+            fenced_by=self.fenced_by,
             status=self.status,
             missed_beats=self.missed_beats,
             cached=self.cached,

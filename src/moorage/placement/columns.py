@@ -55,6 +55,7 @@ class Columns:
         self.active = self._ints()
         self.missed_beats = self._ints()
         self.caps: dict[str, Ints] = {}  # how many more workloads each cap allows, if any is set
+        self.most_at_once = np.full(width, ENDLESS)  # the lowest cap of each row, when empty
         self.order: Floats = np.zeros(width)  # the strategy's cost, where it ignores the request
 
         self.version = 0  # counts changes
@@ -127,8 +128,10 @@ class Columns:
             self.gpu_memory[row] = machine.gpu_memory
             _write_gpu_room(self.room_when_empty, book, book.allocatable["gpu"])
         for cap in ("max_starting", "max_workloads"):
-            if getattr(machine, cap) is not None and cap not in self.caps:
-                self.caps[cap] = np.full(self.width, ENDLESS)
+            if (most := getattr(machine, cap)) is not None:
+                if cap not in self.caps:
+                    self.caps[cap] = np.full(self.width, ENDLESS)
+                self.most_at_once[row] = min(self.most_at_once[row], most)
         for attributes, key, value in self._attributes(book):
             attributes.set(row, key, value)
         self.write_condition(book, ())
@@ -145,7 +148,7 @@ class Columns:
         ):
             for column in columns.values():
                 column[row] = 0
-        for column in self.caps.values():
+        for column in (*self.caps.values(), self.most_at_once):
             column[row] = ENDLESS
         self.devices[row] = self.gpu_memory[row] = 0
         for attributes, key, _ in self._attributes(book):

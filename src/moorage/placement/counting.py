@@ -8,29 +8,62 @@ from moorage.model.quantities import DEVICE
 from moorage.model.workload import Shape
 from moorage.placement import filters
 from moorage.placement.arrays import ALL, Ints, Mask
+from moorage.placement.claim import Claim
 from moorage.placement.columns import ENDLESS, Columns
 
 
-def copies(columns: Columns, shape: Shape, fitting: Mask) -> int | None:
+def copies(columns: Columns, shape: Shape, fitting: Mask, claim: Claim | None) -> int | None:
     """How many of `shape` the `fitting` nodes hold, one after another. None if there is no end."""
     rows = np.flatnonzero(fitting)
-    each = _by_resources(columns, shape, rows, columns.free, columns.devices[rows].astype(np.int64))
+    free = claim.free_for(columns, shape) if claim else columns.free
+    each = _by_resources(columns, shape, rows, free, columns.devices[rows].astype(np.int64))
     for cap in columns.caps.values():
         each = np.minimum(each, cap[rows])
     return None if (each == ENDLESS).any() else int(sum(each.tolist()))
 
 
-def copies_when_empty(columns: Columns, shape: Shape, among: Mask, enough: int) -> int:
-    """How many of `shape` the nodes would hold if they held nothing else, up to `enough`."""
+def fitting_when_empty(columns: Columns, shape: Shape, among: Mask) -> Mask:
+    """Those of the nodes that would take `shape` if they held nothing else."""
     for resource, amount in filters.needs(shape).items():
         among = among & (columns.room_when_empty.get(resource, columns.zeros) >= amount)
-    if enough == 1:
-        return int(among.any())
-    rows = np.flatnonzero(among)
+    for term in (*shape.affinity, *shape.spread):
+        if term.topology is not None:
+            among = among & (columns.labels[term.topology].codes > 0)
+    return among & (columns.most_at_once > 0) if columns.caps else among
+
+
+def could_ever_fit(
+    columns: Columns, gang: Mapping[Shape, int], homes: Mapping[Shape, Mask]
+) -> bool:
+    """False if the gang has no room even on empty nodes. These are bounds, so True is no promise.
+
+    `gang` has the copies of each shape, and `homes` the nodes that would take one when empty.
+    """
+    if any(_copies_when_empty(columns, shape, homes[shape], n) < n for shape, n in gang.items()):
+        return False
+    anywhere = np.logical_or.reduce(list(homes.values()))
+    if sum(gang.values()) > columns.most_at_once[anywhere].sum(dtype=np.float64):
+        return False
+    return all(
+        sum(shape.request.get(resource, 0) * n for shape, n in gang.items())
+        <= sum(np.maximum(allocatable[anywhere], 0).tolist())
+        for resource, allocatable in columns.allocatable.items()
+        if resource == "gpu" or columns.room[resource] is columns.free[resource]
+    )
+
+
+def _copies_when_empty(columns: Columns, shape: Shape, homes: Mask, enough: int) -> int:
+    rows = np.flatnonzero(homes)
     first_device = np.arange(columns.devices.shape[1]) * DEVICE
     devices = DEVICE * (first_device < columns.capacity["gpu"][rows, None])
     each = _by_resources(columns, shape, rows, columns.allocatable, devices)
-    return min(int(np.minimum(each, enough).sum()), enough)
+    each = np.minimum(each, np.minimum(columns.most_at_once[rows], enough))
+    most = int(each.sum())
+    for term in shape.anti_affinity:
+        if term.selector.matches(shape.labels):  # one to a domain, and any number outside them
+            domains = columns.labels[term.topology].codes[rows] if term.topology else rows + 1
+            most = min(most, len(np.unique(domains[domains > 0])) + int(each[domains == 0].sum()))
+    return most
 
 
 def _by_resources(

@@ -14,10 +14,11 @@ from functools import reduce
 
 import numpy as np
 
+from moorage.model.drains import Hold
 from moorage.model.node import Machine, Report
 from moorage.model.profiles import Profile
 from moorage.model.quantities import DEVICE
-from moorage.model.records import Hold, Placement
+from moorage.model.records import Placement
 from moorage.model.rules import Term
 from moorage.model.tenant import Tenant
 from moorage.model.workload import Shape, Workload, shape_of
@@ -25,6 +26,7 @@ from moorage.placement import filters, preferences
 from moorage.placement.arrays import ALL, Floats, Mask, Rows
 from moorage.placement.book import Book
 from moorage.placement.cache import Cache
+from moorage.placement.claim import Claim
 from moorage.placement.columns import Columns
 from moorage.placement.filters import Reach
 from moorage.placement.neighbours import Neighbours
@@ -83,6 +85,7 @@ class Engine:
         self.strategy = strategy
         self.books: dict[str, Book] = {}  # in the order of joining
         self.tenants: dict[str, Tenant] = {}
+        self.claim: Claim | None = None
         self.neighbours = Neighbours(self.books)
         self._pools: Cache[Pool] = Cache(POOL_CACHE_BYTES)
         self._shapes: Cache[Standings] = Cache(SHAPE_CACHE_BYTES)
@@ -96,17 +99,21 @@ class Engine:
         reach = filters.reach_of(shape, self.tenants)
         pool = self.pool(reach)
         concerned = self.neighbours.concern(shape)
+        barred = self.claim.barred_rows(columns, shape) if self.claim else ()
         choosy = pool.tiered or shape.prefer or shape.warm or strategy.picks_for_itself
 
         if strategy.roomiest_first and not (concerned or choosy):
             row = pool.leader()
-            if pool.eligible[row] and filters.has_room(columns, shape, row):
+            if pool.eligible[row] and row not in barred and filters.has_room(columns, shape, row):
                 return columns.books[row]
 
         costs = self._costs(pool, reach, shape)
         if concerned:
             masks = (mask for _, _, mask in self.neighbour_filters(shape, pool))
             costs = np.where(reduce(np.logical_and, masks), costs, np.inf)
+        if barred:
+            costs = costs.copy()
+            costs[list(barred)] = np.inf
         if not choosy:
             row = int(costs.argmin())
             return columns.books[row] if costs[row] < np.inf else None
@@ -128,7 +135,17 @@ class Engine:
             )
         elif gpu:
             gpus = (self.strategy.device(book.devices, gpu),)
-        return Placement(id, workload, book.name, gpus, min(gpu, DEVICE), "reserved")
+        return Placement(
+            id,
+            workload.name,
+            shape.tenant,
+            workload,
+            book.name,
+            gpus,
+            min(gpu, DEVICE),
+            "reserved",
+            booked_by=id,
+        )
 
     def pool(self, reach: Reach) -> Pool:
         return self._pools.get(reach) or self._pools.put(
@@ -163,21 +180,24 @@ class Engine:
 
     # Booking
 
-    def book(self, placement: Placement) -> None:
-        book = self.books[placement.node]
+    def book_of(self, placement: Placement) -> Book:
+        return self.books[placement.node or ""]
+
+    def charge(self, placement: Placement) -> None:
+        book = self.book_of(placement)
         self.neighbours.add(placement)
         book.add(placement)
         self.columns.write_balance(book)
 
-    def unbook(self, placement: Placement) -> None:
-        book = self.books[placement.node]
+    def refund(self, placement: Placement) -> None:
+        book = self.book_of(placement)
         book.remove(placement)
         self.neighbours.remove(placement)
         self.columns.write_balance(book)
 
     def restate(self, old: Placement, new: Placement) -> None:
         """Change a placement's state. It stays on its node, so its neighbours see no change."""
-        book = self.books[old.node]
+        book = self.book_of(old)
         book.remove(old)
         book.add(new)
         self.columns.write_balance(book)
@@ -204,6 +224,8 @@ class Engine:
 
     def leave(self, book: Book) -> None:
         del self.books[book.name]
+        if self.claim and book in self.claim.books:
+            self.claim.books.remove(book)
         self.columns.blank(book)
         if len(self.books) < len(self.columns.books) // 2:
             self._lay_out(len(self.books) * 5 // 4)

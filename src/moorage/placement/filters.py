@@ -3,6 +3,7 @@
     1-5  tenancy, health, pin, selector, taints    `fixed`: no booking changes them
     6    affinity, anti-affinity, spread           `Neighbours.filters`
     7    resources and caps                        `room`: each row's own books
+         room set aside for the queue              `Claim.barred_rows`
 
 Each yields a reason, and the nodes that pass.
 """
@@ -94,3 +95,11 @@ def has_room(columns: Columns, shape: Shape, row: int) -> bool:
         if columns.room.get(resource, columns.zeros).item(row) < amount:
             return False
     return not columns.caps or all(left[row] > 0 for left in columns.caps.values())
+
+
+def shortage(columns: Columns, more: Mapping[str, int], row: int) -> tuple[str, int, int] | None:
+    """For a workload that is on the row and grows: a resource that fails, its need and its room."""
+    needed = (
+        (resource, amount, columns.room[resource].item(row)) for resource, amount in more.items()
+    )
+    return next((each for each in needed if 0 < each[1] > each[2]), None)

@@ -7,7 +7,7 @@ import numpy as np
 
 from moorage.model.rules import Term
 from moorage.model.workload import Shape
-from moorage.placement import filters
+from moorage.placement import counting, filters
 from moorage.placement.arrays import ALL, Mask
 from moorage.placement.engine import Engine
 
@@ -40,6 +40,10 @@ class Funnel:
         yield from engine.neighbour_filters(self.shape, engine.pool(self.reach))
         for reason, passing in filters.room(self.columns, self.shape, ALL):
             yield reason, None, passing
+        if engine.claim:
+            unclaimed = np.ones(self.columns.width, np.bool_)
+            unclaimed[list(engine.claim.barred_rows(self.columns, self.shape))] = False
+            yield "set_aside", None, unclaimed
 
     def reasons(self) -> dict[str, int]:
         counts: dict[str, int] = {}
@@ -55,6 +59,11 @@ class Funnel:
             if stage.reason in reasons:
                 mask = mask & stage.passing
         return mask
+
+    def homes(self) -> Mask:
+        """The nodes that could take it some day. Health and neighbours change; these filters stay."""
+        lasting = self.passing("tenancy", "pin", "selector", "taint")
+        return counting.fitting_when_empty(self.columns, self.shape, lasting)
 
     def verdicts(self) -> dict[str, str]:
         """The first filter that each node fails, or "fits". Other tenants' nodes are left out."""

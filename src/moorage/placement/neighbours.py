@@ -43,12 +43,12 @@ class Neighbours:
         if shape.labels:
             self._roster.add(placement)
         if self.groups:
-            self._count(shape, self._books[placement.node], 1)
+            self._count(shape, self._books[placement.node or ""], 1)
 
     def remove(self, placement: Placement) -> None:
         shape = shape_of(placement.request)
         if self.groups:
-            self._count(shape, self._books[placement.node], -1)
+            self._count(shape, self._books[placement.node or ""], -1)
         if shape.labels:
             self._roster.remove(placement)
         for term in shape.terms:
@@ -92,7 +92,7 @@ class Neighbours:
         if group is None:
             group = Group(selector)
             for placement in self._roster.picked(tenant, selector):
-                group.members.change(self._books[placement.node], 1)
+                group.members.change(self._books[placement.node or ""], 1)
         return group
 
     def _groups_of(self, shape: Shape) -> list[Group]:

@@ -12,49 +12,39 @@ from moorage.model.frozen import FrozenMap
 from moorage.model.quantities import DEVICE, describe
 from moorage.model.rules import Spread
 from moorage.model.taints import untolerated
-from moorage.placement import counting, filters
+from moorage.placement import filters
 from moorage.placement.arrays import Mask
 from moorage.placement.book import Book
-from moorage.placement.columns import Columns
 from moorage.placement.filters import SHORT
 from moorage.placement.funnel import Funnel, Stage
 
 MOST_LISTED = 5
 
 
-def refusal(name: str, funnel: Funnel, copies: int = 1) -> Refusal:
-    """Why no node came through. `copies` is how many of this shape a gang needs at once."""
+def refusal(name: str, funnel: Funnel) -> Refusal:
+    """Why no node came through."""
     last = next((each for each in reversed(funnel.stages) if each.dropped), funnel.stages[0])
     code, message = _diagnose(funnel, last)
-    # Health and neighbours change by themselves, and workloads end. The other filters stay.
-    lasting = funnel.passing("tenancy", "pin", "selector", "taint")
-    empty_room = counting.copies_when_empty(funnel.columns, funnel.shape, lasting, copies)
     return Refusal(
         workload=name,
         code=code,
         message=message,
         checked=funnel.checked,
         reasons=FrozenMap(funnel.reasons()),
-        retryable=empty_room >= copies,
+        retryable=bool(funnel.homes().any()),
     )
 
 
-def refusal_to_resume(
-    name: str, columns: Columns, book: Book, more: dict[str, int]
-) -> Refusal | None:
-    """Why a paused workload cannot have `more` on its own node, or None if it can."""
-    if book.status != "ready":
-        code, reason = "no_nodes", "health"
-        message = f"cannot resume on {book.name}, which is {book.status}"
-    else:
-        room = {resource: int(columns.room[resource][book.row]) for resource in more}
-        short = next((resource for resource in more if 0 < more[resource] > room[resource]), None)
-        if short is None:
-            return None
-        code, reason = "insufficient_resources", SHORT + short
+def refusal_to_resume(name: str, book: Book, short: tuple[str, int, int] | None) -> Refusal:
+    """`short` is a resource, what more is needed of it and what there is. None: the node is unwell."""
+    code, reason = "no_nodes", "health"
+    message = f"cannot resume on {book.name}, which is {book.status}"
+    if short is not None:
+        resource, more, room = short
+        code, reason = "insufficient_resources", SHORT + resource
         message = (
-            f"needs {describe(short, more[short], math.ceil)} more {short} to resume; "
-            f"{book.name} has {describe(short, max(room[short], 0))} free"
+            f"needs {describe(resource, more, math.ceil)} more {resource} to resume; "
+            f"{book.name} has {describe(resource, max(room, 0))} free"
         )
     reasons = FrozenMap({reason: 1})
     return Refusal(
@@ -78,8 +68,13 @@ def _diagnose(funnel: Funnel, stage: Stage) -> tuple[str, str]:
             return "no_match", _neighbours(funnel, stage)
         case "max_workloads":
             return "insufficient_resources", f"{_at_cap(funnel, stage)} its max_workloads"
+        case "set_aside":
+            return (
+                "insufficient_resources",
+                "the room that it fits is set aside for the head of the queue",
+            )
         case "max_starting":
-            return "throttled", f"{_at_cap(funnel, stage)} its max_starting; confirm those first"
+            return "throttled", f"{_at_cap(funnel, stage)} its max_starting"
     return "insufficient_resources", _resources(funnel, stage)
 
 

@@ -8,7 +8,7 @@ from moorage.placement.strategies.tight import Tight
 
 BUILT_IN: dict[str, type[Strategy]] = {
     "binpack": simple.Binpack,
-    "spread": simple.Spread,
+    "spread": simple.Fewest,
     "manual": simple.Manual,
     "least-loaded": simple.LeastLoaded,
     "score": simple.Score,

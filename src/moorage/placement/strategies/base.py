@@ -19,6 +19,9 @@ class Strategy:
     # `pick` must be shown every candidate, since `cost` does not tell which one wins.
     picks_for_itself = False
 
+    # A user's code is running, in the middle of a decision.
+    in_callback = False
+
     def cost(self, columns: Columns, rows: Rows, shape: Shape) -> Floats:
         """A finite cost for each row. It is cached, and worked out again only for changed rows.
 

@@ -55,7 +55,11 @@ class Custom(Strategy):
         self._scorer = scorer
 
     def pick(self, columns: Columns, rows: Ints, costs: Floats, workload: Workload) -> int:
-        scores = np.asarray(self._scorer(Candidates(columns, rows), workload))
+        self.in_callback = True
+        try:
+            scores = np.asarray(self._scorer(Candidates(columns, rows), workload))
+        finally:
+            self.in_callback = False
         if scores.shape != rows.shape or scores.dtype.kind not in "biuf" or np.isnan(scores).any():
             raise InvalidInput(
                 f"must return one number, not NaN, for each of the {len(rows)} candidates; "

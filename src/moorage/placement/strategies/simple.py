@@ -26,7 +26,7 @@ class Binpack(Strategy):
         return book.free.get("memory", 0)
 
 
-class Spread(Strategy):
+class Fewest(Strategy):
     """The fewest reserved and running workloads."""
 
     roomiest_first = True

@@ -1,0 +1,78 @@
+"""Enters a workload that is on a node already. The books say what is so, even if it overbooks."""
+
+from moorage.fleet import placing
+from moorage.fleet.state import FleetState
+from moorage.model import fields, limits
+from moorage.model.errors import Conflict, InvalidInput
+from moorage.model.fields import field, quote
+from moorage.model.quantities import DEVICE, MOST_OVERBOOKED
+from moorage.model.records import Placement, State
+from moorage.model.workload import Shape, Workload, key_of, shape_of
+from moorage.placement.book import Book
+
+ON_A_NODE: tuple[State, ...] = ("reserved", "running", "paused", "stopping", "lost")
+
+
+def adopt(
+    state: FleetState, workload: Workload, node: str, given: object, gpus: object, share: object
+) -> Placement:
+    shape, book = shape_of(workload), state.node(node)
+    condition = field("state", fields.choice, given, ON_A_NODE, "state")
+    if key_of(workload) in state.placements:
+        raise Conflict(f"{quote(workload.name)} is already placed; use another name")
+    if shape.node not in (None, node):
+        raise InvalidInput(f"pins it to {shape.node}, and it is on {node}", ("node",))
+    if None not in (shape.tenant, book.machine.tenant) and shape.tenant != book.machine.tenant:
+        raise Conflict(f"{quote(node)} is dedicated to another tenant than {quote(shape.tenant)}")
+    placing.check_size(state, 1)
+    state.engine.columns.check_room_for(shape.request)
+    count, each = _gpu_request(book, shape, share)
+    devices = field("gpus", _devices, book, gpus, count, each)
+    id, now, life = state.next_id(), state.timing.clock(), shape.life
+    live, started = condition != "stopping", condition not in ("reserved", "stopping")
+    placement = Placement(
+        id,
+        workload.name,
+        workload.tenant,
+        workload,
+        node,
+        devices,
+        each,
+        condition,
+        cause=None if live else "stopped",
+        expires_at=now + life.ttl if life.ttl and live else None,
+        deadline=now + life.time_limit if life.time_limit and started else None,
+        was="running" if condition == "lost" else None,
+        booked_by=id,
+    )
+    state.engine.columns.track(shape.request)
+    state.charge(placement)
+    return placing.commit(state, placement, "adopted")
+
+
+def _gpu_request(book: Book, shape: Shape, share: object) -> tuple[int, int]:
+    """How many devices an adopted workload holds, and how much of each."""
+    if not shape.gpu_memory:
+        if share is not None:
+            raise InvalidInput("goes only with gpu_memory; remove it", ("gpu_share",))
+        gpu = shape.request.get("gpu", 0)
+        return -(-gpu // DEVICE), min(gpu, DEVICE)
+    if share is not None:
+        return 1, field("gpu_share", fields.whole, share, 1, MOST_OVERBOOKED)
+    if shape.gpu_memory > book.machine.gpu_memory:
+        raise InvalidInput(
+            f"no device of {book.name} declares that much; ask by gpu", ("gpu_memory",)
+        )
+    return 1, book.gpu_share(shape.gpu_memory)
+
+
+def _devices(book: Book, given: object, count: int, share: int) -> tuple[int, ...]:
+    if given is None:
+        # The fullest devices that have room, then the emptiest that have not, then made-up ones.
+        free = book.devices
+        ranked = sorted(range(len(free)), key=lambda i: (free[i] < share, abs(free[i] - share)))
+        return tuple(sorted([*ranked, *range(len(free), count)][:count]))
+    indexes = fields.items(given, lambda i: fields.whole(i, 0, limits.DEVICES - 1), limits.DEVICES)
+    if not len(indexes) == len(set(indexes)) == count:
+        raise InvalidInput(f"must name {count} different devices, to match its gpu")
+    return tuple(sorted(indexes))

@@ -1,0 +1,75 @@
+"""What each tenant holds, against its quota.
+
+A workload counts in full for as long as it is on a node, paused or not, so resuming never fails on
+a quota. A queued one does not count.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from moorage.model.errors import Refusal
+from moorage.model.frozen import EMPTY
+from moorage.model.quantities import describe
+from moorage.model.records import Placement
+from moorage.model.tenant import WORKLOADS, Tenant
+from moorage.model.workload import Workload
+
+CODE = "quota_exceeded"
+
+
+def weight(workload: Workload, placement: Placement | None = None) -> dict[str, int]:
+    """What counts against a quota. A share asked for by `gpu_memory` is known only once placed."""
+    amounts = {**workload.resources, WORKLOADS: 1}
+    if placement is not None and placement.gpus:
+        amounts["gpu"] = placement.gpu_share * len(placement.gpus)
+    return amounts
+
+
+class Quotas:
+    def __init__(self, tenants: Mapping[str, Tenant]) -> None:
+        self._tenants = tenants
+        self.held: dict[str, Counter[str]] = {}
+
+    def count(self, tenant: str, placement: Placement, sign: int) -> None:
+        held = self.held.setdefault(tenant, Counter())
+        for resource, amount in weight(placement.request, placement).items():
+            held[resource] += sign * amount
+        if not held[WORKLOADS]:
+            del self.held[tenant]
+
+    def left(self, tenant: str | None) -> dict[str, int]:
+        """For each resource that has a quota, how much of it is unused."""
+        settings = None if tenant is None else self._tenants.get(tenant)
+        if settings is None:
+            return {}
+        held = self.held.get(settings.name, EMPTY)
+        return {r: max(most - held.get(r, 0), 0) for r, most in settings.quota.items()}
+
+    def could_ever_hold(self, gang: Iterable[Workload]) -> bool:
+        needs: Counter[tuple[str, str]] = Counter()
+        for member in gang:
+            if member.tenant is not None and member.tenant in self._tenants:
+                needs.update({(member.tenant, r): n for r, n in weight(member).items()})
+        return all(n <= self._tenants[tenant].quota.get(r, n) for (tenant, r), n in needs.items())
+
+    def refusal(self, workload: Workload, placement: Placement | None = None) -> Refusal | None:
+        if not (left := self.left(workload.tenant)):
+            return None
+        quota, needs = self._tenants[workload.tenant or ""].quota, weight(workload, placement)
+        hopeless = [r for r in left if needs.get(r, 0) > quota[r]]
+        short = next(iter(hopeless or [r for r in left if needs.get(r, 0) > left[r]]), None)
+        if short is None:
+            return None
+        message = (
+            f"needs {describe(short, needs[short], math.ceil)} {short}; {workload.tenant} has "
+            f"{describe(short, left[short])} left of its quota of {describe(short, quota[short])}"
+        )
+        return Refusal(
+            workload=workload.name,
+            code=CODE,
+            message=message,
+            checked=0,
+            reasons=EMPTY,
+            retryable=not hopeless,
+        )

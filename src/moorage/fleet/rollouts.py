@@ -1,0 +1,75 @@
+"""Rolling drains: hold a few nodes at a time, and the next as each comes back into service."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from moorage.fleet import drains
+from moorage.fleet.state import FleetState
+from moorage.model import limits
+from moorage.model.drains import Hold, Rollout
+from moorage.model.errors import Conflict, NotFound
+from moorage.model.fields import quote
+from moorage.placement.book import Book
+
+
+def start(state: FleetState, names: Sequence[str], owner: str, reason: str, most: int) -> Rollout:
+    nodes = tuple(dict.fromkeys(state.node(name).name for name in names))
+    running = state.rollouts.get(owner)
+    if running is not None and (running.nodes, running.max_unavailable) != (nodes, most):
+        raise Conflict(f"{quote(owner)} has another rolling drain under way; cancel it first")
+    new = Rollout(
+        owner=owner, reason=reason, max_unavailable=most, nodes=nodes, pending=nodes, held=()
+    )
+    return advance(state, running or new)
+
+
+def advance(state: FleetState, rollout: Rollout) -> Rollout:
+    """A node is done when its owner has lifted the hold. It still counts as out until it is ready."""
+    books = state.engine.books
+    everyone = [books[name] for name in rollout.nodes if name in books]
+    out = sum(map(_is_out, everyone))
+    held = [
+        name for name in rollout.held if name in books and _has_hold(books[name], rollout.owner)
+    ]
+    pending = []
+    for book in (books[name] for name in rollout.pending if name in books):
+        # A node that is out already costs nothing more to take.
+        has_turn = _is_out(book) or out < rollout.max_unavailable
+        if has_turn and len(held) < rollout.max_unavailable and len(book.holds) < limits.ITEMS:
+            out += not _is_out(book)
+            held.append(book.name)
+            drains.drain(state, book, Hold(rollout.owner, rollout.reason))
+        else:
+            pending.append(book.name)
+    return _record(
+        state, structs.replace(rollout, pending=tuple(pending), held=tuple(held)), "rolled"
+    )
+
+
+def cancel(state: FleetState, owner: str) -> Rollout:
+    """Hold no more nodes. Those that are held stay so: work on them may be under way."""
+    return _record(state, structs.replace(find(state, owner), pending=(), held=()), "cancelled")
+
+
+def find(state: FleetState, owner: str) -> Rollout:
+    if owner not in state.rollouts:
+        raise NotFound(f"{quote(owner)} has no rolling drain under way")
+    return state.rollouts[owner]
+
+
+def _record(state: FleetState, rollout: Rollout, cause: str) -> Rollout:
+    if state.rollouts.get(rollout.owner) != rollout:
+        state.rollouts[rollout.owner] = rollout
+        if rollout.finished:
+            del state.rollouts[rollout.owner]
+        state.journal.add(cause, rollout)
+    return rollout
+
+
+def _is_out(book: Book) -> bool:
+    return book.status != "ready" or bool(book.holds)
+
+
+def _has_hold(book: Book, owner: str) -> bool:
+    return any(hold.owner == owner for hold in book.holds)

@@ -1,0 +1,35 @@
+"""The fleet in a few numbers."""
+
+from collections import Counter
+from typing import get_args
+
+from moorage.fleet import drains
+from moorage.fleet.state import FleetState
+from moorage.model.node import Status
+from moorage.model.records import State, Summary
+
+
+def summary(state: FleetState, tenant: str | None) -> Summary:
+    """Of the whole fleet, or of one tenant's own nodes and workloads."""
+    engine = state.engine
+    books = [book for book in engine.books.values() if tenant in (None, book.machine.tenant)]
+    placements = (*state.placements.values(), *state.ended.values())
+    workloads = Counter(each.state for each in placements if tenant in (None, each.tenant))
+    statuses = Counter(book.status for book in books)
+    draining = Counter(drains.status(state, book).state for book in books if book.holds)
+    allocatable: dict[str, int] = {}
+    charged: dict[str, int] = {}
+    for book in books:
+        for resource, amount in book.allocatable.items():
+            allocatable[resource] = allocatable.get(resource, 0) + max(amount, 0)
+            charged[resource] = charged.get(resource, 0) + amount - book.free[resource]
+    claimed = engine.claim.books if engine.claim else []
+    return Summary(
+        nodes={status: statuses[status] for status in get_args(Status)},
+        drains={"draining": draining["draining"], "drained": draining["drained"]},
+        workloads={each: workloads[each] for each in get_args(State)},
+        allocatable=allocatable,
+        charged=charged,
+        braked=tuple(sorted((pool for pool in state.braked if tenant in (None, pool)), key=str)),
+        set_aside=tuple(book.name for book in claimed if tenant in (None, book.machine.tenant)),
+    )

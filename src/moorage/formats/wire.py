@@ -1,0 +1,114 @@
+"""A fleet's values as JSON, for the HTTP API and for the store. What is encoded decodes equal."""
+
+import inspect
+import json
+import math
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import msgspec
+
+from moorage.fleet.changes import Change, Value
+from moorage.model import fields
+from moorage.model.drains import Rollout
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import quote
+from moorage.model.node import Node
+from moorage.model.records import NodeState, Placement
+from moorage.model.tenant import Tenant
+from moorage.model.workload import Shape, Workload, assemble, shape_of
+
+T = TypeVar("T")
+
+KINDS: dict[str, type[Value]] = {
+    "workload": Placement,
+    "node": NodeState,
+    "tenant": Tenant,
+    "rollout": Rollout,
+}
+KIND_OF = {kind: name for name, kind in KINDS.items()}
+FIELDS: dict[type, dict[str, None]] = {kind: dict.fromkeys(inspect.signature(kind).parameters) for kind in (Node, Workload)}
+
+
+class Event(msgspec.Struct):
+    """A change record, once it is stored. `at` is when. `kind` says what `value` is."""
+
+    number: int
+    at: float
+    kind: str
+    cause: str
+    value: msgspec.Raw
+
+    def change(self) -> Change:
+        return Change(self.number, self.cause, decode(self.value, KINDS[self.kind]))
+
+
+@lru_cache(maxsize=1_024)
+def _written(shape: Shape) -> dict[str, Any]:
+    return assemble("example", shape).to_dict()
+
+
+@lru_cache(maxsize=4_096)
+def _example(written: bytes) -> Workload:
+    return Workload("example", **msgspec.json.decode(written))
+
+
+def workload_from(given: dict[str, Any]) -> Workload:
+    """`Workload(**given)`, but quicker where the same fields have come before under other names."""
+    rest = dict(given)
+    name = rest.pop("name")
+    written = msgspec.json.encode(rest)
+    return _example(written).named(name) if len(written) <= 2_048 else Workload(name, **rest)
+
+
+def _to_plain(value: object) -> Any:
+    if isinstance(value, Workload):
+        return _written(shape_of(value)) | {"name": value.name}
+    if isinstance(value, Node):
+        return value.to_dict()
+    raise InvalidInput(f"{quote(value)} cannot be sent as JSON")
+
+
+def from_plain(kind: type, value: Any) -> Any:
+    given = fields.record(value, FIELDS[kind], required=["name"])
+    return workload_from(given) if kind is Workload else kind(**given)
+
+
+encode = msgspec.json.Encoder(enc_hook=_to_plain).encode
+
+
+@lru_cache(maxsize=128)
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind, dec_hook=from_plain)
+
+
+def decode(text: bytes | str | msgspec.Raw, kind: type[T]) -> T:
+    value: T = _decoder(kind).decode(text)  # type: ignore[arg-type]
+    return value
+
+
+def no_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        raise InvalidInput("a field is given twice; keep one")
+    return result
+
+
+def _finite(text: str) -> float | str:
+    """Past a float's range it stays text, which its field then refuses by name."""
+    return number if math.isfinite(number := float(text)) else text
+
+
+_STRICT = json.JSONDecoder(object_pairs_hook=no_twins, parse_constant=str, parse_float=_finite)
+
+
+def parse_body(raw: bytes) -> Any:
+    """A caller's JSON as plain data. Unlike most parsers, this refuses a field given twice."""
+    try:
+        data = _STRICT.decode(raw.decode("utf-8-sig"))
+        msgspec.json.encode(data)  # half of a surrogate pair is valid JSON, and is not text
+    except InvalidInput:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"the body is not valid JSON: {str(error)[:200]}") from None
+    return data
