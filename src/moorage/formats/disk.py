@@ -84,22 +84,24 @@ def _decode(name: str, raw: bytes) -> str:
         raise file_error(name, before.count(b"\n") + 1, cause) from None
 
 
-def write_whole(path: PathLike, content: bytes) -> None:
+def write_whole(path: PathLike, content: bytes, *, private: bool = False) -> None:
     """Replace the file in one step, so that a failure leaves whatever was there before."""
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # such as a pipe: not to be replaced
             Path(path).write_bytes(content)
         else:
-            _replace(Path(path).resolve(), content)
+            _replace(Path(path).resolve(), content, 0o600 if private else None)
     except OSError as error:
         raise file_error(os.fspath(path), None, f"cannot be written: {error.strerror}") from None
 
 
-def _replace(target: Path, content: bytes) -> None:
+def _replace(target: Path, content: bytes, mode: int | None) -> None:
     draft = target.with_name(f".moorage-{secrets.token_hex(8)}.tmp")
     try:
-        with open(draft, "xb") as file:
-            if target.exists():
+        with open(
+            draft, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)
+        ) as file:
+            if target.exists() and mode is None:
                 shutil.copymode(target, draft)
             file.write(content)
             file.flush()

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from moorage.formats.document import Document, FileError, file_error
+from moorage.formats.wire import no_twins
 from moorage.model.errors import FieldPath, InvalidInput
 from moorage.model.fields import quote
 
@@ -46,7 +47,7 @@ def read_yaml(name: str, text: str) -> Document:
 def read_json(name: str, text: str) -> Document:
     try:
         data = json.loads(
-            text, object_pairs_hook=_object, parse_int=str, parse_float=str, parse_constant=str
+            text, object_pairs_hook=no_twins, parse_int=str, parse_float=str, parse_constant=str
         )
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
@@ -58,13 +59,6 @@ def read_json(name: str, text: str) -> Document:
         read_yaml(name, text.replace("\t", " "))
         raise file_error(name, None, str(error)) from None
     return Document(name, data, lambda error: _locate(name, text.replace("\t", " "), error))
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        raise InvalidInput("a field is given twice; keep one")
-    return result
 
 
 def _last_line(text: str) -> int:

@@ -27,7 +27,9 @@ KINDS: dict[str, type[Value]] = {
     "rollout": Rollout,
 }
 KIND_OF = {kind: name for name, kind in KINDS.items()}
-FIELDS: dict[type, dict[str, None]] = {kind: dict.fromkeys(inspect.signature(kind).parameters) for kind in (Node, Workload)}
+FIELDS: dict[type, dict[str, None]] = {
+    kind: dict.fromkeys(inspect.signature(kind).parameters) for kind in (Node, Workload)
+}
 
 
 class Event(msgspec.Struct):

@@ -82,7 +82,7 @@ class Demand(Struct, frozen=True, kw_only=True):
     example: Workload
     count: int
     since: float
-    refusal: Refusal | None
+    refusal: Refusal
 
 
 class Summary(Struct, frozen=True, kw_only=True):

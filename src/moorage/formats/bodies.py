@@ -1,0 +1,124 @@
+"""The bodies of the HTTP API that are not a fleet's own values. Server and client share them."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from moorage.model.access import Role, Token
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import quote
+from moorage.model.node import Node, Status
+from moorage.model.records import NodeState, State
+from moorage.model.tenant import Tenancy
+from moorage.model.workload import Workload
+
+T = TypeVar("T")
+Quantities = dict[str, str | int | float]
+
+
+class Body(Struct, forbid_unknown_fields=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Gang(Body):
+    workloads: list[Workload]
+
+
+class Adoption(Body):
+    workload: Workload
+    state: State = "running"
+    gpus: list[int] | None = None
+    gpu_share: int | None = None
+
+
+class News(Body):
+    status: Status | None = None
+    missed_beats: int | None = None
+    used: Quantities | None = None
+    cached: list[str] | None = None
+
+
+class Heartbeat(Body):
+    used: Quantities | None = None
+    cached: list[str] | None = None
+    workloads: list[str] | None = None
+    starting: list[str] | None = None
+    seen: int = 0
+
+
+class Joining(Body):
+    """A node makes its own secret and sends only its SHA-256, so asking twice is safe."""
+
+    node: Node
+    credential_sha256: str
+
+
+class NewHold(Body):
+    reason: str = ""
+    deadline: float | None = None
+
+
+class NewRollout(Body):
+    nodes: list[str]
+    reason: str = ""
+    max_unavailable: int = 1
+
+
+class TenantSettings(Body):
+    tenancy: Tenancy = "shared"
+    locked: bool = False
+    quota: Quantities | None = None
+
+
+class NewToken(Body):
+    role: Role
+    name: str = ""
+    tenant: str | None = None
+    ttl: float | str | None = None
+
+
+class NodeInfo(NodeState, frozen=True, kw_only=True):
+    """A node as a server shows it: with the fingerprint and expiry of its agent's credential."""
+
+    credential: Token | None = None
+
+
+class Page(Struct, Generic[T]):
+    """Pass `next` as `after` for the page that follows. Follow events from the first `last_change`."""
+
+    items: list[T]
+    next: str | None
+    last_change: int
+
+
+class Count(Struct):
+    """None is without end."""
+
+    count: int | None
+
+
+class Health(Struct):
+    status: Literal["alive", "leading", "standing by"]
+
+
+class Problem(Struct, omit_defaults=True):
+    """An RFC 9457 problem document. A refusal also has the fields from `workload` on."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    code: str
+    path: list[Any] | None = None
+    workload: str | None = None
+    message: str | None = None
+    checked: int | None = None
+    reasons: dict[str, int] | None = None
+    retryable: bool | None = None
+
+
+def addressable(name: str) -> str:
+    """A server's names must fit in one segment of a path, or they would lead to another route."""
+    if "/" in name or name in (".", ".."):
+        raise InvalidInput(f"{quote(name)} cannot be part of a URL; leave out /", ("name",))
+    return name

@@ -1,0 +1,82 @@
+"""A store as one file, which either kind of store can be filled from.
+
+It is lines of JSON: a header, the rows, the events, and last the SHA-256 of all that came before.
+"""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from moorage.formats import disk
+from moorage.formats.document import file_error
+from moorage.store.base import (
+    FORMAT,
+    Batch,
+    Row,
+    Snapshot,
+    Store,
+    StoredEvent,
+    StoreRefused,
+    check_format,
+)
+
+# More changes than any fleet makes between a backup and its restore.
+SKIPPED_NUMBERS = 10**10
+
+
+class _Header(msgspec.Struct):
+    moorage_backup: int  # the format
+    last: int
+    rows: int
+
+
+def back_up(store: Store, path: Path) -> Snapshot:
+    """This is safe while a server runs."""
+    snapshot = store.load()
+    if not snapshot.rows:
+        raise StoreRefused(f"{store.name} holds no fleet; check that it is the right one")
+    header = _Header(FORMAT, snapshot.last, len(snapshot.rows))
+    content = msgspec.json.Encoder().encode_lines([header, *snapshot.rows, *snapshot.events])
+    disk.write_whole(path, content + _seal(content), private=True)
+    return snapshot
+
+
+def restore(store: Store, path: Path, *, keep_numbers: bool) -> Snapshot:
+    """Fill an empty store, whole or not at all.
+
+    The fleet may have gone on after the backup, and given out ids that are still in use. So the
+    numbers jump far ahead, unless the caller knows that it did not.
+    """
+    snapshot = _read(path)
+    if not keep_numbers:
+        snapshot = Snapshot(snapshot.last + SKIPPED_NUMBERS, snapshot.rows, [])
+    if store.lead("") is not None:
+        raise StoreRefused(f"{store.name} is in use by a server; restore into a new one")
+    if store.load().rows:
+        raise StoreRefused(f"{store.name} holds a fleet already; restore into a new one")
+    store.commit(Batch(0, snapshot.last, snapshot.rows, snapshot.events))
+    return snapshot
+
+
+def _seal(content: bytes) -> bytes:
+    return b'"%s"\n' % hashlib.sha256(content).hexdigest().encode()
+
+
+def _read(path: Path) -> Snapshot:
+    try:
+        whole = path.read_bytes()
+    except OSError as error:
+        raise file_error(str(path), None, f"cannot be read: {error.strerror}") from None
+    try:
+        header = msgspec.json.decode(whole.partition(b"\n")[0], type=_Header)
+    except msgspec.DecodeError:
+        raise file_error(str(path), 1, "is not a backup; make one with moorage backup") from None
+    check_format(str(path), header.moorage_backup)
+    content = whole[: -len(_seal(b""))]
+    if whole != content + _seal(content):
+        raise file_error(str(path), None, "is cut off or altered: its checksum does not match")
+    lines = content.splitlines()[1:]
+    rows = [msgspec.json.decode(line, type=Row) for line in lines[: header.rows]]
+    events = [msgspec.json.decode(line, type=StoredEvent) for line in lines[header.rows :]]
+    return Snapshot(header.last, rows, events)

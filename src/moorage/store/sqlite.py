@@ -1,0 +1,174 @@
+"""The default store: one SQLite file, for one server."""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from moorage.model.errors import Unavailable
+from moorage.store.base import (
+    FORMAT,
+    Batch,
+    Deposed,
+    Row,
+    Snapshot,
+    Store,
+    StoredEvent,
+    StoreRefused,
+    check_format,
+)
+
+APPLICATION_ID = 0x4D4F4F52  # "MOOR"
+
+# The statements that take each format to the next. One that has been released never changes.
+MIGRATIONS = [
+    [
+        """CREATE TABLE records (
+            kind TEXT NOT NULL, key TEXT NOT NULL, position INTEGER NOT NULL, expires REAL,
+            value TEXT NOT NULL, UNIQUE (kind, key))""",
+        "CREATE INDEX expiring ON records (expires) WHERE expires IS NOT NULL",
+        "CREATE TABLE events (number INTEGER PRIMARY KEY, tenant TEXT, body TEXT NOT NULL)",
+        "CREATE TABLE head (last INTEGER NOT NULL)",
+        "INSERT INTO head VALUES (0)",
+    ],
+]
+
+# A batch goes in as one JSON array. Row by row, this thread would wait for the interpreter's lock
+# after each, behind the event loop.
+_UPSERT = """
+    INSERT INTO records
+    SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]'),
+           json_extract(value, '$[3]'), json_extract(value, '$[4]')
+    FROM json_each(?) WHERE true
+    ON CONFLICT (kind, key) DO UPDATE
+    SET position = max(position, excluded.position), expires = excluded.expires, value = excluded.value"""
+_APPEND = """
+    INSERT INTO events
+    SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]')
+    FROM json_each(?)"""
+
+
+class SqliteStore(Store):
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self._path = Path(path).resolve()
+        self._connection: sqlite3.Connection | None = None
+        self._lock: int | None = None
+
+    def lead(self, address: str) -> str | None:
+        if self._lock is None:
+            if self._path.exists():
+                with self._transaction("DEFERRED") as database:
+                    self._format(database)
+            self._take_lock()
+            with self._transaction("IMMEDIATE") as database:
+                for statements in MIGRATIONS[self._format(database) :]:
+                    for statement in statements:
+                        database.execute(statement)
+                    database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                    database.execute(f"PRAGMA user_version = {FORMAT}")
+            with self._errors():
+                database.execute("PRAGMA journal_mode = WAL")
+        return None
+
+    def _take_lock(self) -> None:
+        """The lock is a file of its own, so that a backup can still read. It dies with the process."""
+        try:
+            lock = os.open(f"{self._path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        except OSError as error:
+            raise StoreRefused(f"{self.name} cannot be written: {error.strerror}") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            raise StoreRefused(
+                f"{self.name} is in use by another server; for several, use PostgreSQL"
+            ) from None
+        self._lock = lock
+        if not self._path.exists():
+            self._path.touch(0o600)
+
+    def _format(self, database: sqlite3.Connection) -> int:
+        (application,) = database.execute("PRAGMA application_id").fetchone()
+        if (
+            application != APPLICATION_ID
+            and database.execute("SELECT 1 FROM sqlite_master").fetchone()
+        ):
+            raise StoreRefused(f"{self.name} is another program's database; it was left untouched")
+        version: int = database.execute("PRAGMA user_version").fetchone()[0]
+        check_format(self.name, version)
+        return version
+
+    def load(self) -> Snapshot:
+        if not self._path.exists():
+            raise StoreRefused(f"{self.name} does not exist; check the path")
+        with self._transaction("DEFERRED") as database:
+            if not self._format(database):
+                return Snapshot(0, [], [])
+            (last,) = database.execute("SELECT last FROM head").fetchone()
+            rows = [Row(*each) for each in database.execute("SELECT * FROM records")]
+            events = database.execute("SELECT * FROM events ORDER BY number")
+            rows.sort(key=lambda row: row.position)
+            return Snapshot(last, rows, [StoredEvent(*each) for each in events])
+
+    def commit(self, batch: Batch) -> None:
+        if self._lock is None:
+            raise Deposed(f"{self.name} is not ours to write")
+        if not batch.rows and batch.last == batch.after:
+            return
+        kept = [row for row in batch.rows if row.value is not None]
+        gone = [(row.kind, row.key) for row in batch.rows if row.value is None]
+        with self._transaction("IMMEDIATE") as database:
+            moved = database.execute(
+                "UPDATE head SET last = ? WHERE last = ?", (batch.last, batch.after)
+            )
+            if not moved.rowcount:
+                raise Deposed(f"{self.name} has changes that this server did not make")
+            database.execute(_UPSERT, [msgspec.json.encode(kept).decode()])
+            database.execute(_APPEND, [msgspec.json.encode(batch.events).decode()])
+            if gone:
+                database.executemany("DELETE FROM records WHERE kind = ? AND key = ?", gone)
+
+    def prune(self, now: float, oldest_event: int) -> None:
+        with self._transaction("IMMEDIATE") as database:
+            database.execute("DELETE FROM records WHERE expires < ?", [now])
+            database.execute("DELETE FROM events WHERE number < ?", [oldest_event])
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        if self._lock is not None:
+            os.close(self._lock)
+        self._connection = self._lock = None
+
+    @contextmanager
+    def _transaction(self, mode: str) -> Iterator[sqlite3.Connection]:
+        with self._errors():
+            if self._connection is None:
+                self._connection = sqlite3.connect(
+                    self._path, isolation_level=None, check_same_thread=False
+                )
+                self._connection.execute("PRAGMA synchronous = FULL")
+                self._connection.execute("PRAGMA fullfsync = ON")  # macOS needs it to mean that
+            database = self._connection
+            database.execute(f"BEGIN {mode}")
+            try:
+                yield database
+                database.execute("COMMIT")
+            except BaseException:
+                with suppress(sqlite3.Error):
+                    database.execute("ROLLBACK")
+                raise
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+                raise StoreRefused(f"{self.name}: {error}; restore it from a backup") from None
+            raise Unavailable(f"{self.name}: {error}") from None
