@@ -1,0 +1,256 @@
+"""The two clients. They differ only in how they wait; `verbs` and `exchange` have all the rest."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import aclosing, closing, suppress
+from functools import update_wrapper
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+
+import httpx
+
+from moorage.client import verbs
+from moorage.client.exchange import Attempts, EventReader, Request, Servers, Steps
+from moorage.fleet.changes import Change
+from moorage.model.errors import Unavailable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_RETRIED = (httpx.RequestError, Unavailable)
+_REOPEN_SECONDS = 0.1
+
+
+def _like(verb: Callable[..., Any], method: Callable[..., Any]) -> Any:
+    """Give a method its verb's name, words and parameters, for `help` and for editors."""
+    signature = inspect.signature(verb)
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    method.__signature__ = inspect.Signature([own, *signature.parameters.values()])  # type: ignore[attr-defined]
+    return update_wrapper(method, verb)
+
+
+def _blocking(verb: Callable[P, Steps[T]]) -> Callable[Concatenate["Client", P], T]:
+    def method(client: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        steps = verb(*args, **kwargs)
+        try:
+            request = next(steps)
+            while True:
+                request = steps.send(client._send(request).content)
+        except StopIteration as done:
+            return cast(T, done.value)
+
+    _like(verb, method)
+    return method
+
+
+def _awaitable(
+    verb: Callable[P, Steps[T]],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    async def method(client: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        steps = verb(*args, **kwargs)
+        try:
+            request = next(steps)
+            while True:
+                request = steps.send((await client._send(request)).content)
+        except StopIteration as done:
+            return cast(T, done.value)
+
+    _like(verb, method)
+    return method
+
+
+class Client:
+    """A server's fleet. It is safe to share between threads.
+
+    `url` is one server or several, by default `MOORAGE_URL`, and `token` is by default
+    `MOORAGE_TOKEN`. Each try may take `timeout` seconds. A call that fails is tried again on each
+    server in turn, for `retry_for` seconds, and takes effect at most once. Then it raises
+    `Unavailable`. `ca` is a PEM file to trust, by default `MOORAGE_CA`.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        token: str | None = None,
+        *,
+        timeout: float = 5,
+        retry_for: float = 15,
+        ca: str | None = None,
+    ) -> None:
+        self._servers = Servers(url, token, timeout, retry_for, ca)
+        self._http = httpx.Client(**self._servers.options)
+
+    def follow(self, after: int | None = None, *, tenant: str | None = None) -> Iterator[Change]:
+        """Each change after `after`, or from now, without end. It resumes by itself on any server."""
+        reader = EventReader(after, tenant, follow=True)
+        while True:
+            response = self._send(reader.request(), stream=True)
+            with closing(response), suppress(httpx.RequestError):
+                yield from filter(None, map(reader.feed, response.iter_lines()))
+            time.sleep(_REOPEN_SECONDS)
+
+    def _send(self, request: Request, *, stream: bool = False) -> httpx.Response:
+        attempts = Attempts(self._servers, request)
+        while True:
+            try:
+                response = self._http.send(
+                    self._http.build_request(**attempts.next()), stream=stream
+                )
+                if not response.is_success:
+                    response.read()
+                return attempts.checked(response)
+            except _RETRIED as error:
+                time.sleep(attempts.pause_after(error))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    place = _blocking(verbs.place)
+    place_all = _blocking(verbs.place_all)
+    adopt = _blocking(verbs.adopt)
+    peek = _blocking(verbs.peek)
+    explain = _blocking(verbs.explain)
+    rank = _blocking(verbs.rank)
+    capacity = _blocking(verbs.capacity)
+    stranded = _blocking(verbs.stranded)
+    confirm = _blocking(verbs.confirm)
+    renew = _blocking(verbs.renew)
+    pause = _blocking(verbs.pause)
+    resume = _blocking(verbs.resume)
+    stop = _blocking(verbs.stop)
+    release = _blocking(verbs.release)
+    wait = _blocking(verbs.wait)
+    put_node = _blocking(verbs.put_node)
+    join = _blocking(verbs.join)
+    remove_node = _blocking(verbs.remove_node)
+    report = _blocking(verbs.report)
+    heartbeat = _blocking(verbs.heartbeat)
+    assignments = _blocking(verbs.assignments)
+    fence = _blocking(verbs.fence)
+    release_brake = _blocking(verbs.release_brake)
+    forgive_silence = _blocking(verbs.forgive_silence)
+    drain = _blocking(verbs.drain)
+    undrain = _blocking(verbs.undrain)
+    drain_status = _blocking(verbs.drain_status)
+    pick = _blocking(verbs.pick)
+    roll = _blocking(verbs.roll)
+    cancel_roll = _blocking(verbs.cancel_roll)
+    put_tenant = _blocking(verbs.put_tenant)
+    create_token = _blocking(verbs.create_token)
+    revoke_token = _blocking(verbs.revoke_token)
+    whoami = _blocking(verbs.whoami)
+    node = _blocking(verbs.node)
+    nodes = _blocking(verbs.nodes)
+    placement = _blocking(verbs.placement)
+    placements = _blocking(verbs.placements)
+    tenants = _blocking(verbs.tenants)
+    tokens = _blocking(verbs.tokens)
+    rollouts = _blocking(verbs.rollouts)
+    waiting = _blocking(verbs.waiting)
+    summary = _blocking(verbs.summary)
+    last_change = _blocking(verbs.last_change)
+    changes = _blocking(verbs.changes)
+
+
+class AsyncClient:
+    """`Client`, for asyncio."""
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        token: str | None = None,
+        *,
+        timeout: float = 5,
+        retry_for: float = 15,
+        ca: str | None = None,
+    ) -> None:
+        self._servers = Servers(url, token, timeout, retry_for, ca)
+        self._http = httpx.AsyncClient(**self._servers.options)
+
+    async def follow(
+        self, after: int | None = None, *, tenant: str | None = None
+    ) -> AsyncIterator[Change]:
+        """Each change after `after`, or from now, without end. It resumes by itself on any server."""
+        reader = EventReader(after, tenant, follow=True)
+        while True:
+            async with aclosing(await self._send(reader.request(), stream=True)) as response:
+                with suppress(httpx.RequestError):
+                    async for line in response.aiter_lines():
+                        if change := reader.feed(line):
+                            yield change
+            await asyncio.sleep(_REOPEN_SECONDS)
+
+    async def _send(self, request: Request, *, stream: bool = False) -> httpx.Response:
+        attempts = Attempts(self._servers, request)
+        while True:
+            try:
+                response = await self._http.send(
+                    self._http.build_request(**attempts.next()), stream=stream
+                )
+                if not response.is_success:
+                    await response.aread()
+                return attempts.checked(response)
+            except _RETRIED as error:
+                await asyncio.sleep(attempts.pause_after(error))
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    place = _awaitable(verbs.place)
+    place_all = _awaitable(verbs.place_all)
+    adopt = _awaitable(verbs.adopt)
+    peek = _awaitable(verbs.peek)
+    explain = _awaitable(verbs.explain)
+    rank = _awaitable(verbs.rank)
+    capacity = _awaitable(verbs.capacity)
+    stranded = _awaitable(verbs.stranded)
+    confirm = _awaitable(verbs.confirm)
+    renew = _awaitable(verbs.renew)
+    pause = _awaitable(verbs.pause)
+    resume = _awaitable(verbs.resume)
+    stop = _awaitable(verbs.stop)
+    release = _awaitable(verbs.release)
+    wait = _awaitable(verbs.wait)
+    put_node = _awaitable(verbs.put_node)
+    join = _awaitable(verbs.join)
+    remove_node = _awaitable(verbs.remove_node)
+    report = _awaitable(verbs.report)
+    heartbeat = _awaitable(verbs.heartbeat)
+    assignments = _awaitable(verbs.assignments)
+    fence = _awaitable(verbs.fence)
+    release_brake = _awaitable(verbs.release_brake)
+    forgive_silence = _awaitable(verbs.forgive_silence)
+    drain = _awaitable(verbs.drain)
+    undrain = _awaitable(verbs.undrain)
+    drain_status = _awaitable(verbs.drain_status)
+    pick = _awaitable(verbs.pick)
+    roll = _awaitable(verbs.roll)
+    cancel_roll = _awaitable(verbs.cancel_roll)
+    put_tenant = _awaitable(verbs.put_tenant)
+    create_token = _awaitable(verbs.create_token)
+    revoke_token = _awaitable(verbs.revoke_token)
+    whoami = _awaitable(verbs.whoami)
+    node = _awaitable(verbs.node)
+    nodes = _awaitable(verbs.nodes)
+    placement = _awaitable(verbs.placement)
+    placements = _awaitable(verbs.placements)
+    tenants = _awaitable(verbs.tenants)
+    tokens = _awaitable(verbs.tokens)
+    rollouts = _awaitable(verbs.rollouts)
+    waiting = _awaitable(verbs.waiting)
+    summary = _awaitable(verbs.summary)
+    last_change = _awaitable(verbs.last_change)
+    changes = _awaitable(verbs.changes)

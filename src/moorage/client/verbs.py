@@ -1,0 +1,365 @@
+"""Each verb of a client, written once for both: it yields its requests and returns its value.
+
+They mean what the methods of `Fleet` with the same names mean.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from moorage.client.exchange import EventReader, Request, Steps
+from moorage.fleet.changes import Change
+from moorage.formats import wire
+from moorage.formats.bodies import Count, NodeInfo, Page, addressable
+from moorage.model import fields, selectors
+from moorage.model.access import Role, Token, digest
+from moorage.model.drains import DrainStatus, Rollout
+from moorage.model.errors import Unavailable
+from moorage.model.life import Duration
+from moorage.model.node import Node, Status
+from moorage.model.quantities import Quantity
+from moorage.model.records import (
+    Assignments,
+    Demand,
+    Explanation,
+    Placement,
+    Ranked,
+    State,
+    Summary,
+)
+from moorage.model.selectors import SelectorLike
+from moorage.model.tenant import Tenancy, Tenant
+from moorage.model.workload import Workload
+
+T = TypeVar("T")
+LONGEST_POLL = 20
+
+
+def _path(pattern: str, *names: str) -> str:
+    return "/v1/" + pattern.format(
+        *(quote(addressable(fields.name(name)), safe="") for name in names)
+    )
+
+
+def _ask(kind: type[T], method: str, path: str, body: object = None, **query: Any) -> Steps[T]:
+    options = {key: query.pop(key) for key in ("id", "holds_for", "repeatable") if key in query}
+    answer = yield Request(method, path, body, query, **options)
+    try:
+        return wire.decode(answer or b"null", kind)
+    except msgspec.DecodeError as error:
+        raise Unavailable(f"the answer is not a Moorage server's: {error}") from None
+
+
+def _tell(method: str, path: str, **query: Any) -> Steps[None]:
+    yield Request(method, path, None, query)
+
+
+def _all(page: type[Page[T]], path: str, **query: Any) -> Steps[list[T]]:
+    items: list[T] = []
+    while True:
+        got = yield from _ask(page, "GET", path, **query)
+        items += got.items
+        if got.next is None:
+            return items
+        query["after"] = got.next
+
+
+def _text(selector: SelectorLike | None) -> str | None:
+    return str(selectors.selector(selector)) or None
+
+
+# Placing and asking
+
+
+def place(workload: Workload) -> Steps[Placement]:
+    return _ask(Placement, "PUT", _path("workloads/{}", workload.name), workload)
+
+
+def place_all(gang: Iterable[Workload]) -> Steps[list[Placement]]:
+    return _ask(list[Placement], "POST", _path("gangs"), {"workloads": list(gang)})
+
+
+def adopt(
+    workload: Workload,
+    node: str,
+    *,
+    state: State = "running",
+    gpus: Sequence[int] | None = None,
+    gpu_share: int | None = None,
+) -> Steps[Placement]:
+    body = {"workload": workload, "state": state, "gpus": gpus, "gpu_share": gpu_share}
+    return _ask(Placement, "POST", _path("nodes/{}/workloads", node), body)
+
+
+def peek(workload: Workload) -> Steps[Placement]:
+    return _ask(Placement, "POST", _path("peek"), workload)
+
+
+def explain(workload: Workload) -> Steps[Explanation]:
+    return _ask(Explanation, "POST", _path("explain"), workload)
+
+
+def rank(workload: Workload) -> Steps[list[Ranked]]:
+    return _ask(list[Ranked], "POST", _path("rank"), workload)
+
+
+def capacity(workload: Workload, *, limit: int | None = None) -> Steps[int | None]:
+    return (yield from _ask(Count, "POST", _path("capacity"), workload, limit=limit)).count
+
+
+def stranded(workloads: Iterable[Workload], resource: str = "gpu") -> Steps[int]:
+    body = {"workloads": list(workloads)}
+    return (yield from _ask(Count, "POST", _path("stranded"), body, resource=resource)).count or 0
+
+
+# A workload's life
+
+
+def _on_workload(verb: str, name: str, **options: Any) -> Steps[Placement]:
+    return _ask(Placement, "POST", _path("workloads/{}/" + verb, name), **options)
+
+
+def confirm(name: str, *, tenant: str | None = None, id: int | None = None) -> Steps[Placement]:
+    return _on_workload("confirm", name, tenant=tenant, id=id)
+
+
+def renew(name: str, *, tenant: str | None = None, id: int | None = None) -> Steps[Placement]:
+    return _on_workload("renew", name, tenant=tenant, id=id)
+
+
+def pause(name: str, *, tenant: str | None = None, id: int | None = None) -> Steps[Placement]:
+    return _on_workload("pause", name, tenant=tenant, id=id)
+
+
+def resume(
+    name: str, *, tenant: str | None = None, id: int | None = None, elsewhere: bool = False
+) -> Steps[Placement]:
+    return _on_workload("resume", name, tenant=tenant, id=id, elsewhere=elsewhere)
+
+
+def stop(name: str, *, tenant: str | None = None, id: int | None = None) -> Steps[Placement]:
+    return _on_workload("stop", name, tenant=tenant, id=id)
+
+
+def release(
+    name: str,
+    *,
+    tenant: str | None = None,
+    id: int | None = None,
+    cause: Literal["released", "failed"] = "released",
+) -> Steps[Placement | None]:
+    answer = yield Request(
+        "DELETE", _path("workloads/{}", name), None, {"tenant": tenant, "cause": cause}, id
+    )
+    return wire.decode(answer, Placement) if answer else None
+
+
+def wait(name: str, *, tenant: str | None = None, timeout: float | None = None) -> Steps[Placement]:
+    end = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        seconds = math.ceil(min(max(end - time.monotonic(), 0), LONGEST_POLL))
+        path = _path("workloads/{}", name)
+        found = yield from _ask(
+            Placement, "GET", path, tenant=tenant, wait=seconds, holds_for=seconds
+        )
+        if found.state != "queued" or time.monotonic() >= end:
+            return found
+
+
+# Nodes
+
+
+def put_node(node: Node) -> Steps[NodeInfo]:
+    """Unless the node has `heartbeat=False`, the server expects heartbeats of it."""
+    return _ask(NodeInfo, "PUT", _path("nodes/{}", node.name), node)
+
+
+def join(node: Node, credential: str) -> Steps[NodeInfo]:
+    """With a join token, add a node and make `credential`, a new secret of its own, its token."""
+    body = {"node": node, "credential_sha256": digest(credential)}
+    return _ask(NodeInfo, "POST", _path("nodes/{}/join", node.name), body)
+
+
+def remove_node(name: str, *, force: bool = False) -> Steps[None]:
+    return _tell("DELETE", _path("nodes/{}", name), force=force)
+
+
+def report(
+    name: str,
+    *,
+    status: Status | None = None,
+    missed_beats: int | None = None,
+    used: Mapping[str, Quantity] | None = None,
+    cached: Sequence[str] | None = None,
+) -> Steps[NodeInfo]:
+    body = {"status": status, "missed_beats": missed_beats, "used": used, "cached": cached}
+    return _ask(NodeInfo, "POST", _path("nodes/{}/report", name), body)
+
+
+def heartbeat(
+    name: str,
+    *,
+    used: Mapping[str, Quantity] | None = None,
+    cached: Sequence[str] | None = None,
+    workloads: Sequence[str] | None = None,
+    starting: Sequence[str] | None = None,
+    seen: int = 0,
+) -> Steps[Assignments]:
+    body = {
+        "used": used,
+        "cached": cached,
+        "workloads": workloads,
+        "starting": starting,
+        "seen": seen,
+    }
+    return _ask(Assignments, "POST", _path("nodes/{}/heartbeat", name), body)
+
+
+def assignments(name: str, *, after: int | None = None, wait: int = 0) -> Steps[Assignments]:
+    """What belongs on a node. With `wait`, block that long or until it changes after `after`."""
+    return _ask(
+        Assignments,
+        "GET",
+        _path("nodes/{}/assignments", name),
+        after=after,
+        wait=wait,
+        holds_for=wait,
+    )
+
+
+def fence(name: str) -> Steps[NodeInfo]:
+    """It is recorded with the name of this client's token."""
+    return _ask(NodeInfo, "POST", _path("nodes/{}/fence", name))
+
+
+def release_brake(tenant: str | None = None) -> Steps[None]:
+    return _tell("DELETE", _path("brake"), tenant=tenant)
+
+
+def forgive_silence() -> Steps[None]:
+    return _tell("POST", _path("grace"))
+
+
+# Drains
+
+
+def drain(
+    name: str, *, owner: str = "admin", reason: str = "", deadline: float | None = None
+) -> Steps[DrainStatus]:
+    body = {"reason": reason, "deadline": deadline}
+    return _ask(DrainStatus, "PUT", _path("nodes/{}/holds/{}", name, owner), body)
+
+
+def undrain(name: str, *, owner: str = "admin", force: bool = False) -> Steps[DrainStatus]:
+    return _ask(DrainStatus, "DELETE", _path("nodes/{}/holds/{}", name, owner), force=force)
+
+
+def drain_status(name: str) -> Steps[DrainStatus]:
+    return _ask(DrainStatus, "GET", _path("nodes/{}/drain", name))
+
+
+def pick(
+    count: int, *, selector: SelectorLike | None = None, tenant: str | None = None
+) -> Steps[list[str]]:
+    return _ask(
+        list[str], "GET", _path("pick"), count=count, selector=_text(selector), tenant=tenant
+    )
+
+
+def roll(
+    nodes: Sequence[str], *, owner: str, reason: str = "", max_unavailable: int = 1
+) -> Steps[Rollout]:
+    body = {"nodes": nodes, "reason": reason, "max_unavailable": max_unavailable}
+    return _ask(Rollout, "PUT", _path("rollouts/{}", owner), body)
+
+
+def cancel_roll(owner: str) -> Steps[Rollout]:
+    return _ask(Rollout, "DELETE", _path("rollouts/{}", owner))
+
+
+# Tenants and tokens
+
+
+def put_tenant(
+    name: str,
+    *,
+    tenancy: Tenancy = "shared",
+    locked: bool = False,
+    quota: Mapping[str, Quantity] | None = None,
+) -> Steps[Tenant]:
+    body = {"tenancy": tenancy, "locked": locked, "quota": quota}
+    return _ask(Tenant, "PUT", _path("tenants/{}", name), body)
+
+
+def create_token(
+    role: Role, *, name: str = "", tenant: str | None = None, ttl: Duration | None = None
+) -> Steps[Token]:
+    """The one call that is not tried again once sent: its secret is stored nowhere to be repeated."""
+    body = {"role": role, "name": name, "tenant": tenant, "ttl": ttl}
+    return _ask(Token, "POST", _path("tokens"), body, repeatable=False)
+
+
+def revoke_token(id: str) -> Steps[Token]:
+    return _ask(Token, "DELETE", _path("tokens/{}", id))
+
+
+def whoami() -> Steps[Token]:
+    return _ask(Token, "GET", _path("whoami"))
+
+
+# Looking
+
+
+def node(name: str) -> Steps[NodeInfo]:
+    return _ask(NodeInfo, "GET", _path("nodes/{}", name))
+
+
+def nodes(
+    *, selector: SelectorLike | None = None, tenant: str | None = None
+) -> Steps[list[NodeInfo]]:
+    """By name."""
+    return _all(Page[NodeInfo], _path("nodes"), selector=_text(selector), tenant=tenant)
+
+
+def placement(name: str, *, tenant: str | None = None) -> Steps[Placement]:
+    return _ask(Placement, "GET", _path("workloads/{}", name), tenant=tenant)
+
+
+def placements(
+    *, tenant: str | None = None, node: str | None = None, state: State | None = None
+) -> Steps[list[Placement]]:
+    return _all(Page[Placement], _path("workloads"), tenant=tenant, node=node, state=state)
+
+
+def tenants() -> Steps[list[Tenant]]:
+    return _all(Page[Tenant], _path("tenants"))
+
+
+def tokens() -> Steps[list[Token]]:
+    return _all(Page[Token], _path("tokens"))
+
+
+def rollouts() -> Steps[list[Rollout]]:
+    return _all(Page[Rollout], _path("rollouts"))
+
+
+def waiting(*, tenant: str | None = None) -> Steps[list[Demand]]:
+    return _ask(list[Demand], "GET", _path("queue"), tenant=tenant)
+
+
+def summary(*, tenant: str | None = None) -> Steps[Summary]:
+    return _ask(Summary, "GET", _path("summary"), tenant=tenant)
+
+
+def last_change() -> Steps[int]:
+    return (yield from _ask(Page[Tenant], "GET", _path("tenants"), limit=1)).last_change
+
+
+def changes(after: int = 0) -> Steps[list[Change]]:
+    reader = EventReader(after, None, follow=False)
+    lines = (yield reader.request()).decode().split("\n")
+    return [change for line in lines if (change := reader.feed(line))]
