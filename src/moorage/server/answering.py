@@ -1,0 +1,123 @@
+"""One request's way through the leader: who is it, run the route, wait for the commit, answer."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from litestar.types import HTTPScope, Receive
+from msgspec import structs
+
+from moorage.formats import wire
+from moorage.model.access import Token
+from moorage.model.drains import DrainStatus
+from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
+from moorage.model.records import Placement
+from moorage.server import problems, reading, replies
+from moorage.server.calls import Call, Reply, Route, Stream
+from moorage.server.problems import Unauthenticated
+from moorage.server.replies import Remembered
+from moorage.server.term import Term
+
+Headers = Mapping[bytes, bytes]
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes | Stream
+    content_type: str = "application/json"
+    headers: dict[str, str] | None = None
+    verify: bool = False
+
+
+def refuse(error: MoorageError) -> Answer:
+    problem = problems.of(error)
+    return Answer(
+        problem.status,
+        wire.encode(problem),
+        problems.CONTENT_TYPE,
+        problems.headers(problem.status),
+    )
+
+
+def authenticate(term: Term, headers: Headers) -> tuple[Token, str]:
+    scheme, _, secret = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
+    token = term.tokens.find(secret.strip()) if scheme.lower() == "bearer" else None
+    if token is None:
+        raise Unauthenticated("this needs a valid token, as 'Authorization: Bearer TOKEN'")
+    return token, secret.strip()
+
+
+async def answer(
+    term: Term, route: Route, scope: HTTPScope, headers: Headers, receive: Receive
+) -> Answer:
+    try:
+        result = await _run(term, route, scope, headers, receive)
+    except MoorageError as error:
+        result = refuse(error)
+    await term.durable(verify=result.verify)
+    return result
+
+
+async def _run(
+    term: Term, route: Route, scope: HTTPScope, headers: Headers, receive: Receive
+) -> Answer:
+    authenticate(term, headers)  # before a stranger's body is read
+    raw = await reading.raw_body(receive, headers)
+    caller, secret = authenticate(term, headers)  # it may have been revoked meanwhile
+    if caller.role not in route.roles:
+        raise Denied(f"a token of the role {caller.role} may not do this")
+    if b"%2f" in scope["raw_path"].lower():
+        raise InvalidInput("a name cannot have /")
+    if route.writes and not term.writable:
+        raise Unavailable("the store takes no writes; nothing was changed")
+    query = reading.query(route, scope["query_string"])
+    call = Call(
+        term, caller, secret, scope["path_params"], query, headers, reading.body(route, raw)
+    )
+    if route.waits:
+        return _encode(await route.function(call))
+    if not (route.remembered and b"idempotency-key" in headers):
+        return _encode(route.function(call))
+
+    # Nothing is awaited from here on, so the reply is in the same commit as what the call did.
+    key = replies.fingerprint(
+        caller.role, caller.tenant or "", caller.node or "", headers[b"idempotency-key"]
+    )
+    request = replies.fingerprint(
+        route.method, scope["path"], scope["query_string"], headers.get(b"if-match", b""), raw
+    )
+    if earlier := term.replies.find(key, request):
+        return _again(call, route, earlier)
+    result = _encode(route.function(call))
+    assert isinstance(result.body, bytes)
+    term.replies.add(key, request, result.status, result.body)
+    return result
+
+
+def _encode(result: Any) -> Answer:
+    if isinstance(result, Stream):
+        return Answer(200, result, "text/event-stream", {"cache-control": "no-store"})
+    value, status, verify = result if isinstance(result, Reply) else (result, 200, False)
+    if value is None:
+        return Answer(204, b"")
+    tag = {"etag": f'"{value.id}"'} if isinstance(value, Placement) and value.id else None
+    return Answer(status, wire.encode(value), headers=tag, verify=verify)
+
+
+def _again(call: Call, route: Route, earlier: Remembered) -> Answer:
+    """The first answer may be untrue by now, and acting on it could book a room twice."""
+    if not earlier.body:
+        return _encode(None)
+    value = wire.decode(earlier.body, route.returns)
+    if isinstance(value, Placement):
+        value = _as_it_is_now(call.term, value)
+    elif isinstance(value, list):
+        value = [_as_it_is_now(call.term, each) for each in value]
+    elif isinstance(value, DrainStatus):
+        return _encode(Reply(call.fleet.drain_status(value.node), verify=True))
+    return _encode(Reply(value, 202 if getattr(value, "state", "") == "queued" else 200))
+
+
+def _as_it_is_now(term: Term, then: Placement) -> Placement:
+    key = then.tenant, then.workload
+    now = term.state.placements.get(key) or term.state.ended.get(key)
+    return now if now is not None and now.id == then.id else structs.replace(then, state="ended")

@@ -1,0 +1,170 @@
+"""The Litestar application: the declared routes, and the few that are about the server itself."""
+
+import re
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import structlog
+from litestar import Litestar, Request, Response
+from litestar.exceptions import HTTPException
+from litestar.handlers import HTTPRouteHandler
+from litestar.response.streaming import ASGIStreamingResponse
+from litestar.types import ASGIApp, HTTPScope, Receive, Scope, Send
+
+from moorage.formats import wire
+from moorage.formats.bodies import Health
+from moorage.model.access import Token
+from moorage.model.errors import Denied, MoorageError, Unavailable
+from moorage.server import answering, metrics, openapi, problems, reading
+from moorage.server.answering import Answer, Headers
+from moorage.server.calls import Route, Stream
+from moorage.server.forwarding import Forwarder
+from moorage.server.keeper import Keeper
+from moorage.server.routes import ROUTES
+
+Endpoint = Callable[[HTTPScope, Headers, Receive], Awaitable[Answer]]
+
+log = structlog.get_logger()
+
+
+class Endpoints:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self.forwarder = Forwarder(keeper.settings.tls_ca)
+        self._description = wire.encode(openapi.description(ROUTES))
+
+    def of(self, route: Route) -> Endpoint:
+        async def endpoint(scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
+            term = self._keeper.term
+            if term is not None:
+                return await answering.answer(term, route, scope, headers, receive)
+            body = await reading.raw_body(receive, headers)
+            target = scope["raw_path"] + (
+                b"?" + scope["query_string"] if scope["query_string"] else b""
+            )
+            return await self._forward(route.method, target, headers, body)
+
+        return endpoint
+
+    async def _forward(self, method: str, target: bytes, headers: Headers, body: bytes) -> Answer:
+        keeper = self._keeper
+        if keeper.leader is None:
+            raise Unavailable("no server leads just now; try again")
+        return await self.forwarder.forward(
+            keeper.leader, keeper.leader_gone, method, target, headers, body
+        )
+
+    async def healthz(self, scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
+        return Answer(200, wire.encode(Health("alive")))
+
+    async def readyz(self, scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
+        """Anyone may ask, so the cause is left to the log."""
+        keeper = self._keeper
+        if keeper.term is not None and keeper.term.writable and not keeper.stopping:
+            await keeper.term.durable()
+            return Answer(200, wire.encode(Health("leading")))
+        if keeper.leader is not None and not keeper.stopping:
+            return Answer(200, wire.encode(Health("standing by")))
+        raise Unavailable("this server cannot take calls just now; its log says why")
+
+    async def description(self, scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
+        return Answer(200, self._description)
+
+    async def metrics(self, scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
+        """Each server gives its own. Only the leader knows the tokens, so the others ask it."""
+        if (term := self._keeper.term) is not None:
+            caller, _ = answering.authenticate(term, headers)
+        else:
+            who = await self._forward("GET", b"/v1/whoami", headers, b"")
+            if who.status != 200 or not isinstance(who.body, bytes):
+                return who
+            caller = wire.decode(who.body, Token)
+        if caller.role not in ("admin", "read-only"):
+            raise Denied(f"a token of the role {caller.role} may not do this")
+        text = self._keeper.metrics.text()
+        if term is not None:
+            await term.durable()
+        return Answer(200, text, metrics.CONTENT_TYPE)
+
+
+def _handler(keeper: Keeper, method: Any, path: str, endpoint: Endpoint) -> HTTPRouteHandler:
+    """Litestar routes, and hands over the bare call: its parsing and rendering cost more than ours."""
+
+    async def respond(scope: Any, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        try:
+            answer = await endpoint(scope, dict(scope["headers"]), receive)
+        except MoorageError as error:
+            answer = answering.refuse(error)
+        seconds = time.perf_counter() - started
+        keeper.metrics.answered(method, path, answer.status, seconds)
+        if keeper.settings.access_log:
+            log.info(
+                "call",
+                method=method,
+                path=scope["path"],
+                status=answer.status,
+                seconds=round(seconds, 6),
+            )
+        await _send(answer, scope, receive, send)
+
+    async def handle() -> ASGIApp:
+        return respond
+
+    return HTTPRouteHandler(
+        re.sub(r"\{(\w+)\}", r"{\1:str}", path), http_method=method, status_code=200
+    )(handle)
+
+
+async def _send(answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
+    status, body, content_type, extra, _ = answer
+    if isinstance(body, Stream):
+        stream = ASGIStreamingResponse(iterator=body.chunks, media_type=content_type, headers=extra)
+        return await stream(scope, receive, send)
+    headers = [(name.encode(), value.encode()) for name, value in extra.items()] if extra else []
+    if status != 204:
+        headers += (b"content-type", content_type.encode()), (b"content-length", b"%d" % len(body))
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    return await send({"type": "http.response.body", "body": body, "more_body": False})
+
+
+def _unrouted(request: Request[Any, Any, Any], error: Exception) -> Response[bytes]:
+    """No such route or method, or else a fault of ours."""
+    if isinstance(error, HTTPException) and error.status_code < 500:
+        code = "not_found" if error.status_code == 404 else "invalid_input"
+        problem = problems.plain(
+            error.status_code, code, f"{error.detail}; /openapi.json has the routes"
+        )
+    else:
+        log.error("call failed", path=request.scope["path"], exc_info=error)
+        problem = problems.plain(
+            500, "internal", "this is a fault in Moorage; the log has the details"
+        )
+    headers = getattr(error, "headers", None)
+    return Response(
+        wire.encode(problem),
+        status_code=problem.status,
+        media_type=problems.CONTENT_TYPE,
+        headers=headers,
+    )
+
+
+def application(keeper: Keeper) -> Litestar:
+    endpoints = Endpoints(keeper)
+    own = {
+        "/healthz": endpoints.healthz,
+        "/readyz": endpoints.readyz,
+        "/metrics": endpoints.metrics,
+        "/openapi.json": endpoints.description,
+    }
+    return Litestar(
+        [
+            *(_handler(keeper, route.method, route.path, endpoints.of(route)) for route in ROUTES),
+            *(_handler(keeper, "GET", path, endpoint) for path, endpoint in own.items()),
+        ],
+        exception_handlers={Exception: _unrouted, HTTPException: _unrouted},
+        on_shutdown=[endpoints.forwarder.close],
+        openapi_config=None,  # ours is made from the same declarations, with the constructors' fields
+        logging_config=None,
+    )

@@ -1,0 +1,83 @@
+"""Prometheus metrics. No label holds a name that a caller chose, so their number is bounded."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from moorage.model.quantities import STANDARD
+from moorage.server.term import Term
+
+CONTENT_TYPE = "text/plain; version=0.0.4"
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics(Collector):
+    def __init__(self, term: Callable[[], Term | None]) -> None:
+        self._term = term
+        self._registry = registry = CollectorRegistry()
+        self._requests = Histogram(
+            "moorage_request_seconds",
+            "Time to answer.",
+            ["route", "status"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._commits = Histogram(
+            "moorage_commit_seconds", "Time to commit.", buckets=_SECONDS, registry=registry
+        )
+        self._changes = Counter("moorage_changes", "Changes stored.", registry=registry)
+        self.failed_commits = Counter(
+            "moorage_failed_commits", "Commits that ended a term.", registry=registry
+        )
+        self._series: dict[tuple[str, str, int], Any] = {}  # `labels` is slow for every request
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def answered(self, method: str, path: str, status: int, seconds: float) -> None:
+        key = method, path, status
+        if key not in self._series:
+            self._series[key] = self._requests.labels(f"{method} {path}", status)
+        self._series[key].observe(seconds)
+
+    def committed(self, changes: int, seconds: float) -> None:
+        self._changes.inc(changes)
+        self._commits.observe(seconds)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        term = self._term()
+        yield GaugeMetricFamily(
+            "moorage_leader", "1 on the server that leads.", int(term is not None)
+        )
+        if term is None:
+            return
+        summary = term.fleet.summary()
+        yield _gauge("nodes", "Nodes.", "status", summary.nodes)
+        yield _gauge("drains", "Nodes with a hold.", "state", summary.drains)
+        yield _gauge("workloads", "Workloads.", "state", summary.workloads)
+        for name, totals in (("allocatable", summary.allocatable), ("charged", summary.charged)):
+            standard = {resource: totals.get(resource, 0) for resource in STANDARD}
+            yield _gauge(
+                name, "In millicores, bytes and thousandths of a GPU.", "resource", standard
+            )
+        yield GaugeMetricFamily(
+            "moorage_braked_pools", "Pools in mass silence.", len(summary.braked)
+        )
+
+
+def _gauge(name: str, help: str, label: str, values: Mapping[str, int]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"moorage_{name}", help, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

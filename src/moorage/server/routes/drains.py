@@ -1,0 +1,67 @@
+"""Holds, the status of a drain, and rolling drains."""
+
+from msgspec import structs
+
+from moorage.formats.bodies import NewHold, NewRollout, Page
+from moorage.model.drains import DrainStatus, Rollout
+from moorage.model.errors import Denied
+from moorage.server.calls import ADMIN, OWNERS, READERS, Call, Reply, route
+from moorage.server.routes import paging
+from moorage.server.routes.workloads import TENANT
+
+
+def _owner(call: Call) -> str:
+    """A tenant's holds are in its own name, so that it can never lift another's."""
+    owner, prefix = call.path["owner"], f"{call.caller.tenant}."
+    return prefix + owner.removeprefix(prefix) if call.is_confined else owner
+
+
+def _verdict(status: DrainStatus) -> Reply:
+    return Reply(status, verify=status.state == "drained")
+
+
+@route("PUT /v1/nodes/{name}/holds/{owner}", OWNERS, DrainStatus, body=NewHold)
+def drain(call: Call) -> Reply:
+    """Put a hold on a node. `deadline` is in seconds since 1970."""
+    return _verdict(call.fleet.drain(call.node(), owner=_owner(call), **structs.asdict(call.body)))
+
+
+@route("DELETE /v1/nodes/{name}/holds/{owner}", OWNERS, DrainStatus, query={"force": bool})
+def undrain(call: Call) -> Reply:
+    """Lift this owner's hold. An administrator may `force` all of them off."""
+    name, force = call.node(), call.query.get("force", False)
+    if force and call.is_confined:
+        raise Denied("only an administrator may lift another's hold")
+    return _verdict(call.fleet.undrain(name, owner=_owner(call), force=force))
+
+
+@route("GET /v1/nodes/{name}/drain", READERS, DrainStatus)
+def drain_status(call: Call) -> Reply:
+    """Whether a node may be switched off now, and if not, what it waits for."""
+    return _verdict(call.fleet.drain_status(call.node()))
+
+
+@route("GET /v1/pick", READERS, list[str], query=TENANT | {"count": int, "selector": str})
+def pick(call: Call) -> list[str]:
+    """The nodes that are cheapest to give up."""
+    return call.fleet.pick(
+        call.query.get("count", 1), selector=call.query.get("selector"), tenant=call.tenant
+    )
+
+
+@route("PUT /v1/rollouts/{owner}", ADMIN, Rollout, body=NewRollout)
+def roll(call: Call) -> Rollout:
+    """Start a rolling drain."""
+    return call.fleet.roll(owner=call.path["owner"], **structs.asdict(call.body))
+
+
+@route("GET /v1/rollouts", ("admin", "read-only"), Page[Rollout], query=paging.PAGED)
+def rollouts(call: Call) -> Page[Rollout]:
+    """List the rolling drains that are under way."""
+    return paging.page(call, call.fleet.rollouts(), lambda each: each.owner)
+
+
+@route("DELETE /v1/rollouts/{owner}", ADMIN, Rollout)
+def cancel_roll(call: Call) -> Rollout:
+    """End a rolling drain. The nodes that it holds stay held."""
+    return call.fleet.cancel_roll(call.path["owner"])

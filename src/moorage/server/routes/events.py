@@ -1,0 +1,53 @@
+"""The change records, as server-sent events."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from moorage.fleet.changes import HistoryGone
+from moorage.model import fields
+from moorage.server.calls import READERS, Call, Stream, route
+from moorage.server.feed import ANY
+from moorage.server.routes.workloads import TENANT
+
+CHUNK = 256  # events
+QUIET_SECONDS = 5  # between signs of life
+
+
+@route("GET /v1/events", READERS, Stream, query=TENANT | {"after": int, "follow": bool})
+def changes(call: Call) -> Stream:
+    """Follow the changes after `after` or Last-Event-ID, or else from now. 410 if some are gone.
+
+    With `follow=false` the stream ends at the newest.
+    """
+    resumed = call.headers.get(b"last-event-id", b"").decode("latin-1") or None
+    after = fields.optional("Last-Event-ID", fields.whole, resumed, 0, 2**53)
+    if after is None:
+        after = call.query.get("after", call.term.feed.last)
+    call.term.feed.after(after, 0)
+    return Stream(_follow(call, after, call.tenant, call.query.get("follow", True)))
+
+
+async def _follow(
+    call: Call, after: int, tenant: str | None, forever: bool
+) -> AsyncIterator[bytes]:
+    """A frame with an id and no data moves a reader on, past events that are not for it."""
+    feed = call.term.feed
+    yield b"id: %d\n\n" % after
+    while not feed.closed and call.term.tokens.find(call.secret):
+        try:
+            events = feed.after(after, CHUNK)
+        except HistoryGone:
+            return  # it has stalled for too long. When it asks again it gets the 410
+        if events:
+            after = events[-1].number
+            frames = [
+                f"id: {e.number}\ndata: {e.body}\n\n" for e in events if tenant in (None, e.tenant)
+            ]
+            yield "".join(frames).encode() or b"id: %d\n\n" % after
+            await asyncio.sleep(0)  # a long backlog must not keep other callers waiting
+        elif not forever:
+            return
+        else:
+            await feed.wait(ANY, QUIET_SECONDS)
+            if feed.last == after:
+                yield b"id: %d\n\n" % after

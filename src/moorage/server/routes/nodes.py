@@ -1,0 +1,191 @@
+"""Nodes, and what their agents call."""
+
+import ipaddress
+import re
+import time
+from typing import Any
+
+from msgspec import structs
+
+from moorage.fleet import health
+from moorage.formats.bodies import Heartbeat, Joining, News, NodeInfo, Page, addressable
+from moorage.model import fields, selectors
+from moorage.model.errors import Conflict, Denied, InvalidInput
+from moorage.model.fields import field, quote
+from moorage.model.node import Node, parts_of
+from moorage.model.records import Assignments, NodeState
+from moorage.server.calls import ADMIN, OWNERS, READERS, Call, Reply, route
+from moorage.server.feed import OnNode
+from moorage.server.routes import paging
+from moorage.server.routes.workloads import MAX_WAIT, TENANT
+from moorage.server.tokens import CREDENTIAL_SECONDS
+
+
+def _shown(call: Call, node: NodeState) -> NodeInfo:
+    return NodeInfo(**structs.asdict(node), credential=call.term.tokens.credential(node.name))
+
+
+def _described(call: Call, given: dict[str, Any]) -> Node:
+    """The node in the body, under its full name, and within what the caller may claim."""
+    name = addressable(call.node_name())
+    if given.get("name", name) not in (name, call.path["name"]):
+        raise InvalidInput("differs from the name in the path; give one", ("name",))
+    known = call.term.state.engine.books.get(name)
+    defaults: dict[str, Any] = {} if known else {"heartbeat": True}
+    named = fields.optional("tenant", fields.name, given.get("tenant"))
+    ours: dict[str, Any] = {"name": name, "tenant": call.tenant_of(named)}
+    node = Node(**defaults | given | ours)
+    if not call.is_confined:
+        return node
+    if known is not None and known.machine.tenant != node.tenant:
+        raise Conflict(f"the name {quote(name)} is taken; use another")
+    address = known.machine.address if known else None
+    if node.address is None and address is not None:
+        return Node(**node.to_dict(), address=address)
+    if node.address not in (None, address) and not _is_allowed(call, node.address or ""):
+        raise Denied(
+            f"the address {node.address} is not in the server's allowed_networks; "
+            "have an administrator allow it, or set it on the node"
+        )
+    return node
+
+
+def _is_allowed(call: Call, address: str) -> bool:
+    """A host name could be made to point anywhere, so only an administrator may give one."""
+    try:
+        ip = ipaddress.ip_address(address)
+    except ValueError:
+        return False
+    return any(ip in network for network in call.term.settings.allowed_networks)
+
+
+@route("PUT /v1/nodes/{name}", OWNERS, NodeInfo, body=Node, query=TENANT, statuses=(200, 201))
+def put_node(call: Call) -> Reply:
+    """Add a node, or describe one anew. `"heartbeat": false` is for a node that has no agent."""
+    node = _described(call, call.body)
+    known = node.name in call.term.state.engine.books
+    return Reply(_shown(call, call.fleet.put_node(node)), 200 if known else 201)
+
+
+@route("POST /v1/nodes/{name}/join", ("join", "node"), NodeInfo, body=Joining, remembered=False)
+def join(call: Call) -> NodeInfo:
+    """Add a node and give it a credential. With that credential, describe the node anew."""
+    hashed, tokens = call.body.credential_sha256, call.term.tokens
+    if not re.fullmatch(r"[0-9a-f]{64}", hashed):
+        raise InvalidInput("expected 64 hexadecimal digits", ("credential_sha256",))
+    if call.caller.role == "node":
+        call.node()
+    node = _described(call, call.body.node.to_dict() | {"heartbeat": True})
+    if parts_of(node)[1].status is not None:
+        raise InvalidInput("follows from heartbeats; leave it out", ("node", "status"))
+    current = tokens.credential(node.name)
+    if current is not None and current.id != hashed[:16] and call.caller.role != "node":
+        raise Conflict(
+            f"{quote(node.name)} has an agent already; revoke its token {current.id} first"
+        )
+    tokens.check_unused(hashed, node.name)
+    joined = call.fleet.put_node(node)
+    expires_at = time.time() + CREDENTIAL_SECONDS
+    tokens.add(
+        hashed,
+        name=node.name,
+        role="node",
+        tenant=node.tenant,
+        node=node.name,
+        expires_at=expires_at,
+    )
+    return _shown(call, joined)
+
+
+@route("GET /v1/nodes", READERS, Page[NodeInfo], query=TENANT | paging.PAGED | {"selector": str})
+def nodes(call: Call) -> Page[NodeInfo]:
+    """List nodes, by name."""
+    tenant, among = call.tenant, field("selector", selectors.selector, call.query.get("selector"))
+    books = call.term.state.engine.books.values()
+    wanted = (
+        b for b in books if tenant in (None, b.machine.tenant) and among.matches(b.machine.labels)
+    )
+    return paging.page(
+        call, wanted, lambda book: book.name, lambda book: _shown(call, book.state())
+    )
+
+
+@route("GET /v1/nodes/{name}", READERS, NodeInfo)
+def node(call: Call) -> NodeInfo:
+    """Show a node and its books."""
+    return _shown(call, call.fleet.node(call.node()))
+
+
+@route("DELETE /v1/nodes/{name}", OWNERS, None, query={"force": bool}, statuses=(204,))
+def remove_node(call: Call) -> None:
+    """Remove a node that holds nothing. With `force`, its workloads end as failed."""
+    name = call.node()
+    if call.is_confined and any(
+        not hold.owner.startswith(f"{call.tenant}.") for hold in call.fleet.node(name).holds
+    ):
+        raise Denied("an administrator has a hold on this node, which removing it would lift")
+    call.fleet.remove_node(name, force=call.query.get("force", False))
+    call.term.tokens.revoke_credential(name)
+
+
+@route("POST /v1/nodes/{name}/report", OWNERS, NodeInfo, body=News)
+def report(call: Call) -> NodeInfo:
+    """Give news of a node that has no agent."""
+    return _shown(call, call.fleet.report(call.node(), **structs.asdict(call.body)))
+
+
+@route(
+    "POST /v1/nodes/{name}/heartbeat",
+    (*OWNERS, "node"),
+    Assignments,
+    body=Heartbeat,
+    remembered=False,
+)
+def heartbeat(call: Call) -> Assignments:
+    """Say that a node is alive, and get its assignments. This also renews its credential."""
+    answer = call.fleet.heartbeat(call.node(), **structs.asdict(call.body))
+    if call.caller.role == "node":
+        call.term.tokens.renew(call.caller)
+    return _for_caller(call, answer)
+
+
+@route(
+    "GET /v1/nodes/{name}/assignments",
+    (*READERS, "node"),
+    Assignments,
+    query={"after": int, "wait": int},
+)
+async def assignments(call: Call) -> Assignments:
+    """What belongs on a node. With `wait`, hold the answer until it changes after change `after`."""
+    name, state = call.node(), call.term.state
+    if not call.term.has_changed(name, call.query.get("after", state.journal.last)):
+        await call.term.feed.wait(OnNode(name), min(call.query.get("wait", 0), MAX_WAIT))
+    return _for_caller(call, health.assignments(state, state.node(call.node())))
+
+
+def _for_caller(call: Call, answer: Assignments) -> Assignments:
+    """An operator may have put a workload of its own on a tenant's node."""
+    if call.caller.role != "tenant":
+        return answer
+    own = tuple(each for each in answer.placements if each.tenant == call.caller.tenant)
+    return structs.replace(answer, placements=own)
+
+
+@route("POST /v1/nodes/{name}/fence", ADMIN, NodeInfo)
+def fence(call: Call) -> NodeInfo:
+    """Give your word that a machine is really off. It is recorded with your token's name."""
+    return _shown(
+        call, call.fleet.fence(call.node(), by=f"{call.caller.name[:200]} ({call.caller.id})")
+    )
+
+
+@route("DELETE /v1/brake", ADMIN, None, query=TENANT, statuses=(204,))
+def release_brake(call: Call) -> None:
+    """Say that a pool's mass silence is real."""
+    call.fleet.release_brake(call.tenant)
+
+
+@route("POST /v1/grace", ADMIN, None, statuses=(204,))
+def forgive_silence(call: Call) -> None:
+    """Give every node a fresh grace."""
+    call.fleet.forgive_silence()

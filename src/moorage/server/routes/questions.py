@@ -1,0 +1,66 @@
+"""The questions that change nothing. Those about a workload are POSTs only to carry it."""
+
+from typing import Any
+
+from moorage.fleet.questions import needs_rehearsal
+from moorage.formats.bodies import Count, Gang
+from moorage.model.records import Demand, Explanation, Placement, Ranked, Summary
+from moorage.model.workload import Workload
+from moorage.server.calls import READERS, Call, Reply, route
+from moorage.server.routes.workloads import TENANT, batch, described
+
+MOST_REHEARSED = 2_000  # every other caller waits while copies are tried one by one
+
+ABOUT_ONE: dict[str, Any] = {"body": Workload, "writes": False}
+
+
+@route("POST /v1/peek", READERS, Placement, query=TENANT, **ABOUT_ONE)
+def peek(call: Call) -> Placement:
+    """What placing a workload would give."""
+    return call.fleet.peek(described(call, "workload"))
+
+
+@route("POST /v1/explain", READERS, Explanation, query=TENANT, **ABOUT_ONE)
+def explain(call: Call) -> Explanation:
+    """Where a workload would go, and what rules out each other node."""
+    return call.fleet.explain(described(call, "workload"))
+
+
+@route("POST /v1/rank", READERS, list[Ranked], query=TENANT, **ABOUT_ONE)
+def rank(call: Call) -> list[Ranked]:
+    """Every ready node by its score, best first."""
+    return call.fleet.rank(described(call, "workload"))
+
+
+@route("POST /v1/capacity", READERS, Count, query=TENANT | {"limit": int}, **ABOUT_ONE)
+def capacity(call: Call) -> Count:
+    """How many more like a workload fit. One that must be tried copy by copy is counted to 2,000."""
+    workload, limit = described(call, "workload"), call.query.get("limit")
+    if needs_rehearsal(call.term.state, workload):
+        limit = min(MOST_REHEARSED if limit is None else limit, MOST_REHEARSED)
+    return Count(call.fleet.capacity(workload, limit=limit))
+
+
+@route(
+    "POST /v1/stranded",
+    ("admin", "read-only"),
+    Count,
+    body=Gang,
+    query={"resource": str},
+    writes=False,
+)
+def stranded(call: Call) -> Count:
+    """The free resource that has no room for a request, averaged over these."""
+    return Count(call.fleet.stranded(batch(call), call.query.get("resource", "gpu")))
+
+
+@route("GET /v1/queue", READERS, list[Demand], query=TENANT)
+def waiting(call: Call) -> list[Demand]:
+    """What is queued, by shape, with why."""
+    return call.fleet.waiting(tenant=call.tenant)
+
+
+@route("GET /v1/summary", READERS, Summary, query=TENANT)
+def summary(call: Call) -> Reply:
+    """Counts by state, and totals."""
+    return Reply(call.fleet.summary(tenant=call.tenant), verify=bool(call.term.state.held))

@@ -1,0 +1,170 @@
+"""Placing workloads, and their lives."""
+
+import time
+from itertools import dropwhile, islice
+from typing import Any, get_args
+
+from msgspec import structs
+
+from moorage.formats import wire
+from moorage.formats.bodies import Adoption, Gang, Page, addressable
+from moorage.model import fields
+from moorage.model.errors import InvalidInput, Superseded
+from moorage.model.frozen import shared
+from moorage.model.records import Placement, State
+from moorage.model.workload import Workload, assemble, key_of, shape_of
+from moorage.server.calls import ADMIN, OWNERS, READERS, Call, Reply, route
+from moorage.server.routes import paging
+
+MAX_BATCH = 1_000
+MAX_WAIT = 60
+
+TENANT = {"tenant": str}
+ONE: dict[str, Any] = {"query": TENANT, "if_match": True}
+
+
+def described(call: Call, name: str) -> Workload:
+    """The workload in the body, as the caller's own."""
+    tenant = call.tenant_of(fields.optional("tenant", fields.name, call.body.get("tenant")))
+    return owned(call, wire.workload_from({"name": name} | call.body | {"tenant": tenant}))
+
+
+def owned(call: Call, workload: Workload) -> Workload:
+    tenant = fields.optional("tenant", fields.name, call.tenant_of(workload.tenant))
+    addressable(workload.name)
+    if tenant == workload.tenant:
+        return workload
+    return assemble(workload.name, shared(structs.replace(shape_of(workload), tenant=tenant)))
+
+
+def batch(call: Call) -> list[Workload]:
+    if len(call.body.workloads) > MAX_BATCH:
+        raise InvalidInput(f"are over the limit of {MAX_BATCH:,} in one call", ("workloads",))
+    return [owned(call, each) for each in call.body.workloads]
+
+
+@route(
+    "PUT /v1/workloads/{name}", OWNERS, Placement, body=Workload, statuses=(200, 201, 202), **ONE
+)
+def place(call: Call) -> Reply:
+    """Place a workload: 201, or 200 on a repeat, or 202 if it is queued."""
+    workload = described(call, call.path["name"])
+    if workload.name != call.path["name"]:
+        raise InvalidInput("differs from the name in the path; give one", ("name",))
+    if (
+        call.id is not None
+        and call.term.state.find(workload.name, workload.tenant, call.id) is None
+    ):
+        raise Superseded(f"there is no placement {call.id}")
+    before = call.term.state.placements.get(key_of(workload))
+    placement = call.fleet.place(workload)
+    repeat = before is not None and before.id == placement.id
+    return Reply(placement, 202 if placement.state == "queued" else 200 if repeat else 201)
+
+
+@route("POST /v1/gangs", OWNERS, list[Placement], body=Gang, query=TENANT, statuses=(200, 201))
+def place_all(call: Call) -> Reply:
+    """Place a gang, whole or not at all."""
+    before = call.fleet.last_change
+    placements = call.fleet.place_all(batch(call))
+    return Reply(placements, 201 if any(each.id > before for each in placements) else 200)
+
+
+@route(
+    "POST /v1/nodes/{name}/workloads",
+    ADMIN,
+    Placement,
+    body=Adoption,
+    query=TENANT,
+    statuses=(200, 201),
+)
+def adopt(call: Call) -> Reply:
+    """Enter a workload that is on the node already, even if that overbooks it."""
+    given = structs.asdict(call.body)
+    return Reply(call.fleet.adopt(owned(call, given.pop("workload")), call.node(), **given), 201)
+
+
+@route(
+    "GET /v1/workloads",
+    READERS,
+    Page[Placement],
+    query=TENANT | paging.PAGED | {"state": str, "node": str},
+)
+def placements(call: Call) -> Page[Placement]:
+    """List the workloads that have not ended, oldest first."""
+    tenant, node = call.tenant, call.query.get("node")
+    state = fields.optional(
+        "state", fields.choice, call.query.get("state"), get_args(State)[:-1], "state"
+    )
+    after = fields.field("after", fields.whole, call.query.get("after", 0), 0, 2**53)
+    later = dropwhile(lambda each: each.id <= after, call.term.state.placements.values())
+    wanted = (
+        p
+        for p in later
+        if tenant in (None, p.tenant) and node in (None, p.node) and state in (None, p.state)
+    )
+    found = list(islice(wanted, paging.limit(call) + 1))
+    return paging.cut(call, found, lambda each: str(each.id), lambda each: each)
+
+
+@route("GET /v1/workloads/{name}", READERS, Placement, query=TENANT | {"wait": int})
+async def placement(call: Call) -> Placement:
+    """Show a workload. With `wait`, hold the answer for up to that many seconds while it is queued."""
+    name, tenant, feed = call.path["name"], call.tenant, call.term.feed
+    end = time.monotonic() + min(call.query.get("wait", 0), MAX_WAIT)
+    while True:
+        found, left = call.fleet.placement(name, tenant=tenant), end - time.monotonic()
+        if found.state != "queued" or left <= 0 or feed.closed:
+            return found
+        await feed.wait((tenant, name), left)
+
+
+@route(
+    "DELETE /v1/workloads/{name}",
+    OWNERS,
+    Placement,
+    query=TENANT | {"cause": str},
+    if_match=True,
+    statuses=(200, 204),
+)
+def release(call: Call) -> Placement | None:
+    """Say that a workload is gone. 204 if it was gone already."""
+    cause = call.query.get("cause", "released")
+    return call.fleet.release(call.path["name"], tenant=call.tenant, id=call.id, cause=cause)
+
+
+@route("POST /v1/workloads/{name}/confirm", OWNERS, Placement, **ONE)
+def confirm(call: Call) -> Placement:
+    """Say that a reserved workload is running."""
+    return call.fleet.confirm(call.path["name"], tenant=call.tenant, id=call.id)
+
+
+@route("POST /v1/workloads/{name}/renew", OWNERS, Placement, **ONE)
+def renew(call: Call) -> Placement:
+    """Restart a workload's ttl."""
+    return call.fleet.renew(call.path["name"], tenant=call.tenant, id=call.id)
+
+
+@route("POST /v1/workloads/{name}/pause", OWNERS, Placement, **ONE)
+def pause(call: Call) -> Placement:
+    """Charge a running workload at the paused weights."""
+    return call.fleet.pause(call.path["name"], tenant=call.tenant, id=call.id)
+
+
+@route(
+    "POST /v1/workloads/{name}/resume",
+    OWNERS,
+    Placement,
+    query=TENANT | {"elsewhere": bool},
+    if_match=True,
+)
+def resume(call: Call) -> Placement:
+    """Charge a paused workload in full again, or with `elsewhere` move it if need be."""
+    elsewhere = call.query.get("elsewhere", False)
+    return call.fleet.resume(call.path["name"], tenant=call.tenant, id=call.id, elsewhere=elsewhere)
+
+
+@route("POST /v1/workloads/{name}/stop", OWNERS, Placement, **ONE)
+def stop(call: Call) -> Placement:
+    """Ask for a workload to be stopped. It stays charged until it is gone."""
+    return call.fleet.stop(call.path["name"], tenant=call.tenant, id=call.id)

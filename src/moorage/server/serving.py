@@ -1,0 +1,125 @@
+"""Runs a server: its socket, its logs, its first token, and a graceful stop."""
+
+import asyncio
+import gc
+import signal
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import structlog
+import uvicorn
+import uvloop
+
+from moorage.client import saved_tokens
+from moorage.model.access import digest, new_secret
+from moorage.model.errors import InvalidInput, Unavailable
+from moorage.server.app import application
+from moorage.server.keeper import Keeper
+from moorage.server.settings import Settings
+from moorage.server.term import Term
+from moorage.store import open_store
+
+STOP_SECONDS = 5
+
+log = structlog.get_logger()
+
+
+def serve(settings: Settings, admin_secret: str | None, *, new_admin: bool) -> None:
+    """Until SIGTERM or SIGINT. `admin_secret` is for a store with no administrator, or `new_admin`."""
+    # A call's objects live until its commit. Collecting sooner only walks them, and ages them.
+    gc.set_threshold(20_000)
+    store = open_store(settings.db)
+    _check_tls(settings)
+    with _listen(*settings.listen) as listener:
+        host, port = listener.getsockname()[:2]
+        scheme = "https" if settings.tls_cert else "http"
+        url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+        everywhere = host in ("0.0.0.0", "::")
+        advertised = settings.advertise or (
+            f"{scheme}://{socket.gethostname()}:{port}" if everywhere else url
+        )
+
+        async def first_token(term: Term) -> None:
+            nonlocal new_admin
+            if new_admin or not any(token.role == "admin" for token in term.tokens):
+                secret = admin_secret or new_secret()
+                # Saved before it is stored: a crash between the two must not lock everyone out.
+                path = saved_tokens.save(url, secret, required=admin_secret is None)
+                term.tokens.add(digest(secret), name="admin", role="admin")
+                await term.durable()
+                new_admin = False
+                log.info("made an administrator's token", saved_in=path)
+
+        if scheme == "http" and not saved_tokens.is_loopback(host):
+            log.warning("tokens will cross the network in the clear; set tls_cert and tls_key")
+        log.info("listening", url=url)
+        uvloop.run(_run(Keeper(settings, store, advertised, first_token), listener))
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Ours, since open streams must be told to end before uvicorn waits for them."""
+        yield
+
+
+async def _run(keeper: Keeper, listener: socket.socket) -> None:
+    settings = keeper.settings
+    server = _Server(
+        uvicorn.Config(
+            application(keeper),
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,  # longer than the time between an agent's heartbeats
+            timeout_graceful_shutdown=STOP_SECONDS,
+        )
+    )
+
+    def stop(_: object = None) -> None:
+        server.should_exit = True
+        keeper.wind_down()
+
+    for each in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(each, stop)
+    keeping = asyncio.create_task(keeper.run())
+    keeping.add_done_callback(stop)
+    await asyncio.wait(
+        [keeping, asyncio.create_task(keeper.settled.wait())],
+        timeout=1,
+        return_when="FIRST_COMPLETED",
+    )
+    await server.serve([listener])
+    keeping.cancel()
+    with suppress(asyncio.CancelledError):
+        await keeping
+    log.info("stopped")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((host, port), family=family, backlog=4_096)
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(
+            f"cannot listen on {host}:{port}: {error}; choose another --listen"
+        ) from None
+
+
+def _check_tls(settings: Settings) -> None:
+    try:
+        ssl.create_default_context(cafile=settings.tls_ca)
+        if settings.tls_cert is not None:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                settings.tls_cert, settings.tls_key
+            )
+    except OSError as error:
+        raise InvalidInput(
+            f"the TLS files cannot be used: {error}; give matching PEM files"
+        ) from None

@@ -1,0 +1,101 @@
+"""The server's settings: defaults, then a YAML or JSON file, then flags."""
+
+import ipaddress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from moorage.fleet.fleet import Fleet
+from moorage.formats import disk, trees
+from moorage.model import fields, profiles
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import field, quote
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+FLEET = (
+    "strategy",
+    "profile",
+    *profiles.SETTINGS,
+    "heartbeat_interval",
+    "down_after",
+    "queue_patience",
+    "keep_ended",
+)
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    db: str = "moorage.db"
+    listen: tuple[str, int] = ("127.0.0.1", 7447)
+    advertise: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_ca: str | None = None
+    allowed_networks: tuple[Network, ...] = ()
+    events_kept: int = 50_000
+    access_log: bool = False
+    fleet: dict[str, Any] = {}
+
+
+def _host_and_port(value: object) -> tuple[str, int]:
+    host, colon, port = fields.name(value).rpartition(":")
+    if not (colon and host):
+        raise InvalidInput(f"expected HOST:PORT, such as 127.0.0.1:7447, not {quote(value)}")
+    return host.strip("[]"), fields.whole(port, 0, 65_535)
+
+
+def _url(value: object) -> str:
+    url = fields.name(value)
+    if not url.startswith(("http://", "https://")) or not urlsplit(url).netloc:
+        raise InvalidInput(f"expected a URL such as https://host:7447, not {quote(url)}")
+    return url.rstrip("/")
+
+
+def _network(value: object) -> Network:
+    try:
+        return ipaddress.ip_network(fields.name(value))
+    except ValueError:
+        raise InvalidInput(f"expected a network such as 10.0.0.0/8, not {quote(value)}") from None
+
+
+def _file(value: object) -> str:
+    path = fields.name(value, 4_096)
+    if not Path(path).is_file():
+        raise InvalidInput(f"there is no file {quote(path)}")
+    return path
+
+
+_PARSERS: dict[str, Any] = {
+    "db": lambda value: fields.name(value, 4_096),
+    "listen": _host_and_port,
+    "advertise": _url,
+    "tls_cert": _file,
+    "tls_key": _file,
+    "tls_ca": _file,
+    "allowed_networks": lambda value: fields.items(value, _network),
+    "events_kept": lambda value: fields.whole(value, 1, 10**7),
+    "access_log": fields.flag,
+}
+
+
+def _parse(given: object) -> dict[str, Any]:
+    values = fields.record(given, (*_PARSERS, *FLEET))
+    Fleet(**{key: value for key, value in values.items() if key in FLEET})
+    return {
+        key: value if key in FLEET else field(key, _PARSERS[key], value)
+        for key, value in values.items()
+    }
+
+
+def settings(path: Path | None, flags: dict[str, Any]) -> Settings:
+    values: dict[str, Any] = {}
+    if path is not None:
+        document = trees.read_yaml(str(path), disk.read_text(path))
+        with document.blame():
+            values = _parse(document.data)
+    values |= _parse(flags)
+    if ("tls_cert" in values) != ("tls_key" in values):
+        raise InvalidInput("TLS needs both a certificate and its key; give tls_cert and tls_key")
+    return Settings(fleet={key: values.pop(key) for key in FLEET if key in values}, **values)
