@@ -12,8 +12,9 @@ from pathlib import Path
 import typer
 
 from moorage.cli import app
+from moorage.server.routes import ROUTES
 
-PUBLIC_MODULES = ("moorage", "moorage.formats")
+PUBLIC_MODULES = ("moorage", "moorage.client", "moorage.formats")
 
 
 def signature(function):
@@ -40,8 +41,17 @@ def command_lines(command, path):
         yield from command_lines(child, f"{path} {name}")
 
 
+def routes():
+    for route in ROUTES:
+        yield f"{route.method} {route.path} ?{'&'.join(route.query)} for {', '.join(route.roles)}"
+
+
 def surface():
-    return [*sorted(python_names()), *command_lines(typer.main.get_command(app), "$ moorage")]
+    return [
+        *sorted(python_names()),
+        *sorted(routes()),
+        *command_lines(typer.main.get_command(app), "$ moorage"),
+    ]
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -52,7 +62,16 @@ def test_importing_the_library_loads_no_command_line_or_file_code():
     code = "import sys, moorage; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "numpy" in loaded
-    assert not {"typer", "rich", "yaml", "sqlite3", "matplotlib", "moorage.cli"} & set(loaded)
+    assert not {
+        "typer",
+        "rich",
+        "yaml",
+        "sqlite3",
+        "litestar",
+        "httpx",
+        "matplotlib",
+        "moorage.cli",
+    } & set(loaded)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The `moorage` command.
 
-Exit status: 0 done, 1 a valid request that could not be met, 2 bad input.
+Exit status: 0 done, 1 a valid request that could not be met, 2 bad input, 3 a server or store failed.
 """
 
 import io
@@ -10,8 +10,9 @@ from typing import Annotated
 
 import typer
 
-from moorage.cli import ask, demo, place, replay
-from moorage.model.errors import InvalidInput, MoorageError
+from moorage.cli import access, agent, ask, demo, node, place, replay, serve, workload
+from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
+from moorage.store.base import StoreRefused
 
 app = typer.Typer(
     help="Place workloads on a fleet of machines, and explain any refusal. Try: moorage demo",
@@ -27,6 +28,14 @@ app.command()(ask.explain)
 app.command()(ask.rank)
 app.command()(ask.capacity)
 app.add_typer(replay.app, name="replay")
+app.command()(serve.serve)
+app.command()(agent.agent)
+app.add_typer(node.app, name="node")
+app.add_typer(workload.app, name="workload")
+app.add_typer(access.tenant_app, name="tenant")
+app.add_typer(access.token_app, name="token")
+app.command()(serve.backup)
+app.command()(serve.restore)
 
 
 def _show_version(wanted: bool) -> None:
@@ -52,4 +61,6 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="moorage")
     except MoorageError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InvalidInput) else 1)
+        if isinstance(error, (Unavailable, StoreRefused)):
+            sys.exit(3)
+        sys.exit(2 if isinstance(error, (InvalidInput, Denied)) else 1)

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.table import Table
@@ -33,15 +33,19 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Iterable[Cell]], hidden: int = 0) -> None:
+def table(headings: Sequence[str], rows: Iterable[Iterable[Cell]]) -> Table:
     """A heading that starts with > is aligned to the right. A long cell folds, and is never cut."""
-    table = Table(box=None, pad_edge=False, header_style="bold")
+    result = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        right = heading.startswith(">")
-        table.add_column(heading.lstrip(">"), justify="right" if right else "left", overflow="fold")
+        justify: Literal["left", "right"] = "right" if heading.startswith(">") else "left"
+        result.add_column(Text(heading.removeprefix(">")), justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
-    console().print(table)
+        result.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    return result
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Iterable[Cell]], hidden: int = 0) -> None:
+    console().print(table(headings, rows))
     if hidden:
         say(f"... and {hidden:,} more; --all prints them", "dim")
 

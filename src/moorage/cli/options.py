@@ -29,6 +29,28 @@ ProfileName = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 AllRows = Annotated[bool, Option("--all", help="Print every row of a long table.")]
+Cpu = Annotated[str | None, Option(help="Cores, such as 2 or 500m.")]
+Memory = Annotated[str | None, Option(help="Such as 16Gi.")]
+Disk = Annotated[str | None, Option(help="Such as 100Gi.")]
+Gpu = Annotated[str | None, Option(help="Devices, or a workload's share of one.")]
+Selector = Annotated[str | None, Option(help="Of nodes, such as 'zone in (a,b)'.")]
+Pairs = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Repeat it.")]
+
+
+def given(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def pairs(option: str, texts: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts or ():
+        key, equals, value = text.partition("=")
+        if not equals or key in found:
+            raise InvalidInput(
+                f"expected KEY=VALUE, each key once, not {fields.quote(text)}", (option,)
+            )
+        found[key] = value
+    return found
 
 
 def strategy(name: str) -> str | Scorer:

@@ -59,11 +59,15 @@ def _place_each(fleet: Fleet, file: WorkloadsFile) -> tuple[list[Placement], lis
         try:
             placed += fleet.place_all(job.workloads)
         except Unplaceable as error:
-            refused += [(each, _for_member(each, error.refusal)) for each in job.workloads]
+            refused += refused_members(job.workloads, error.refusal)
         except Conflict as error:
             with file.document.blame("workloads", job.index):
                 raise InvalidInput(str(error), ("name",)) from None
     return placed, refused
+
+
+def refused_members(gang: Sequence[Workload], refusal: Refusal) -> list[Refused]:
+    return [(member, _for_member(member, refusal)) for member in gang]
 
 
 def _for_member(member: Workload, refusal: Refusal) -> Refusal:
@@ -93,13 +97,18 @@ def print_result(
     display.print_nodes(fleet.nodes(), everything)
     if refused:
         display.say()
+        print_refused(refused, everything)
+    display.say(f"\n{len(placed):,} placed, {len(refused):,} refused", "bold")
+
+
+def print_refused(refused: Sequence[Refused], everything: bool) -> None:
+    if refused:
         runs = [list(run) for _, run in groupby(refused, lambda each: each[1].message)]
         shown, hidden = display.head(
             [[each] for each in refused] if everything else runs, everything
         )
         reasons = ((_names(run), refusal_text(run[0][1])) for run in shown)
         display.print_table(["refused", "why"], reasons, hidden)
-    display.say(f"\n{len(placed):,} placed, {len(refused):,} refused", "bold")
 
 
 def _names(run: Sequence[Refused]) -> str:

@@ -1,0 +1,76 @@
+"""Durable placements a second over HTTP, beside kube-scheduler's pods a second in the same run.
+
+    python benchmarks/throughput.py [--peer COMMAND]
+
+COMMAND measures kube-scheduler on the same nodes and requests, and prints JSON with `pods_per_s`.
+"""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+import time
+
+import uvloop
+from harness import cpu_seconds, database, drive, server
+
+NODE = {"cpu": 64, "memory": "512Gi", "max_workloads": 110, "heartbeat": False}
+REQUEST = {"cpu": "100m", "memory": "128Mi"}
+
+
+async def measure(port, process, nodes, placements, keyed):
+    def node(i):
+        labels = {"kubernetes.io/hostname": f"n{i}", "topology.kubernetes.io/zone": f"z{i % 3}"}
+        return 201, "PUT", f"/v1/nodes/n{i}", NODE | {"labels": labels}
+
+    await drive(port, map(node, range(nodes)))
+    calls = (
+        (201, "PUT", f"/v1/workloads/w{i}", REQUEST, keyed and f"key{i}") for i in range(placements)
+    )
+    started, cpu = time.perf_counter(), cpu_seconds(process)
+    seconds = await drive(port, calls)
+    rate = placements / (time.perf_counter() - started)
+    p50, p99 = (1e3 * seconds[int(part * len(seconds))] for part in (0.5, 0.99))
+    return rate, p50, p99, 1e6 * (cpu_seconds(process) - cpu) / placements
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--peer", metavar="COMMAND")
+    parser.add_argument("--nodes", type=int, default=5_000)
+    parser.add_argument("--placements", type=int, default=20_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--stores", nargs="+", choices=["sqlite", "postgres"], default=["sqlite", "postgres"]
+    )
+    arguments = parser.parse_args()
+    peers, ours = [], {}
+    for _ in range(arguments.rounds):
+        if arguments.peer:
+            peers.append(
+                json.loads(subprocess.check_output(shlex.split(arguments.peer)))["pods_per_s"]
+            )
+        for store in arguments.stores:
+            for keyed in (False, True):
+                with (
+                    database(store) as db,
+                    server(db, "--strategy", "least-loaded") as (port, process, _),
+                ):
+                    result = uvloop.run(
+                        measure(port, process, arguments.nodes, arguments.placements, keyed)
+                    )
+                ours.setdefault(store + ", with Idempotency-Key" * keyed, []).append(result)
+    print(
+        "| store | placements a second | p50, ms | p99, ms | server CPU for each, us | times the peer |"
+    )
+    print("|---" * 6 + "|")
+    for case, results in ours.items():
+        rate, p50, p99, cpu = map(statistics.median, zip(*results, strict=True))
+        ratio = f"{rate / statistics.median(peers):.1f}" if peers else "-"
+        print(f"| {case} | {rate:,.0f} | {p50:.1f} | {p99:.1f} | {cpu:.0f} | {ratio} |")
+    print(f"\nkube-scheduler, pods a second in each round: {peers}")
+
+
+if __name__ == "__main__":
+    main()

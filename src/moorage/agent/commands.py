@@ -1,0 +1,101 @@
+"""The operator's own commands. A workload reaches them as data: environment and standard input.
+
+No shell is involved, and nothing of a workload is ever put in a command's arguments.
+"""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+
+from moorage.fleet.health import handle
+from moorage.formats import wire
+from moorage.model.errors import InvalidInput, MoorageError
+from moorage.model.records import Placement
+
+
+class CommandFailed(MoorageError):
+    code = "command_failed"
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: tuple[str, ...]
+    timeout: float
+
+    @classmethod
+    def parse(cls, text: str, timeout: float) -> "Command":
+        try:
+            arguments = tuple(shlex.split(text))
+        except ValueError as error:
+            raise InvalidInput(f"{error}; check its quotes") from None
+        if not arguments or shutil.which(arguments[0]) is None:
+            raise InvalidInput(f"{text!r} does not start with a program that can be run here")
+        return cls(arguments, timeout)
+
+    def act_on(self, placement: Placement) -> None:
+        self._run(environment(placement), wire.encode(placement), sys.stderr.fileno())
+
+    def lines(self) -> list[str]:
+        # Files and not pipes: a daemon that the command leaves behind would hold a pipe open.
+        with tempfile.TemporaryFile() as output:
+            self._run({}, b"", output.fileno())
+            output.seek(0)
+            return [
+                line.strip()
+                for line in output.read().decode(errors="replace").splitlines()
+                if line.strip()
+            ]
+
+    def _run(self, variables: dict[str, str], given: bytes, output: int) -> None:
+        inherited = {
+            key: value for key, value in os.environ.items() if not key.startswith("MOORAGE_")
+        }
+        try:
+            with tempfile.TemporaryFile() as stdin:
+                stdin.write(given)
+                stdin.seek(0)
+                # In a session of its own, what it starts outlives the agent and its Ctrl-C.
+                process = subprocess.Popen(
+                    self.arguments,
+                    stdin=stdin,
+                    stdout=output,
+                    env=inherited | variables,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise CommandFailed(f"{self.arguments[0]} could not be run: {error}") from None
+        try:
+            status = process.wait(self.timeout)
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            raise CommandFailed(f"{self.arguments[0]} took over {self.timeout:g} s") from None
+        if status:
+            raise CommandFailed(f"{self.arguments[0]} exited with {status}")
+
+
+def environment(placement: Placement) -> dict[str, str]:
+    resources = placement.request.resources
+    variables = {
+        "HANDLE": handle(placement),
+        "WORKLOAD": placement.workload,
+        "TENANT": placement.tenant or "",
+        "CPU_MILLI": resources.get("cpu", 0),
+        "MEMORY_BYTES": resources.get("memory", 0),
+        "DISK_BYTES": resources.get("disk", 0),
+        "GPUS": ",".join(map(str, placement.gpus)),
+        "GPU_SHARE_MILLI": placement.gpu_share,
+        **{
+            f"METADATA_{key.upper()}": value
+            for key, value in placement.request.metadata.items()
+            if key.isascii() and key.isidentifier()
+        },
+    }
+    return {f"MOORAGE_{name}": str(value) for name, value in variables.items()}

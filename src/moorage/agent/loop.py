@@ -1,0 +1,145 @@
+"""An agent's life: join, then list, report and act, whether or not the server is there."""
+
+import json
+import random
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from threading import Event, Thread
+
+import structlog
+
+from moorage.agent.commands import Command, CommandFailed
+from moorage.agent.machine import Machine
+from moorage.agent.runner import Runner
+from moorage.client import Client
+from moorage.formats import disk
+from moorage.model import fields, limits
+from moorage.model.access import new_secret
+from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
+from moorage.model.node import Node
+
+POLL_SECONDS = 30
+
+log = structlog.get_logger()
+
+
+class Agent:
+    def __init__(
+        self,
+        node: Node,
+        machine: Machine,
+        commands: Mapping[str, Command],
+        state: Path,
+        join_token: str | None,
+        overridden: Collection[str],
+    ) -> None:
+        self._node, self._machine, self._commands = node, machine, commands
+        self._join_token = join_token
+        # A share that was set apart by hand is not the whole machine, whose use says nothing of it.
+        self._overridden = overridden
+        self._credential = _credential(state / f"{node.name}.json")
+        self._client = Client(token=self._credential, retry_for=0)
+        self._name = ""  # as the server has it, once we have joined
+        self._seen = 0
+        self._interval = 2.0
+        self._trouble = ""
+        self._wake = Event()
+        self._runner = Runner(commands, self._wake.set)
+
+    def run(self) -> None:
+        if "start" in self._commands:
+            Thread(target=self._watch, daemon=True).start()
+        while True:
+            self._wake.clear()
+            try:
+                self._name = self._name or self._join()
+                self._beat()
+                self._note("")
+                pause = self._interval
+            except Unavailable as error:
+                self._note(str(error))
+                pause = min(self._interval, 3)
+            except Denied:
+                if self._name:  # revoked, or the node was removed: joining again would undo that
+                    raise Denied(
+                        "this node's credential is no longer good; join again with a token"
+                    ) from None
+                raise
+            # Always early, so that a beat is never missed, and never in step with other agents.
+            self._wake.wait(pause * random.uniform(0.6, 0.9))
+
+    def _join(self) -> str:
+        """Our own credential describes the node anew. Failing that, the join token makes it good."""
+        try:
+            joined = self._client.join(self._node, self._credential)
+        except Denied as error:
+            if self._join_token is None:
+                raise Denied(
+                    f"{error}; to join, give a token from: moorage token create join"
+                ) from None
+            with Client(token=self._join_token, retry_for=0) as joiner:
+                joined = joiner.join(self._node, self._credential)
+        log.info("joined", node=joined.name, credential=joined.credential and joined.credential.id)
+        return joined.name
+
+    def _beat(self) -> None:
+        starting = self._runner.starting()
+        there = self._list("list", limits.LISTED)
+        answer = self._client.heartbeat(
+            self._name,
+            used={r: n for r, n in self._machine.used().items() if r not in self._overridden},
+            cached=self._list("cached", limits.CACHED),
+            workloads=there,
+            starting=starting,
+            seen=self._seen,
+        )
+        self._interval = answer.interval
+        if there is not None:  # blind, we must neither act nor claim to have
+            self._runner.reconcile(answer.placements, set(there), set(starting))
+            self._seen = answer.last_change
+
+    def _list(self, verb: str, limit: int) -> list[str] | None:
+        """None where it is not known. That is never the same as nothing."""
+        if verb not in self._commands:
+            return None
+        try:
+            lines = self._commands[verb].lines()
+            return list(fields.items(lines, lambda line: fields.name(line, limits.TEXT), limit))
+        except (CommandFailed, InvalidInput) as error:
+            log.error(f"{verb} failed", cause=str(error))
+            return None
+
+    def _watch(self) -> None:
+        """Wake the loop as soon as the assignments change, rather than at the next beat."""
+        after = None
+        while True:
+            try:
+                if self._name:
+                    after = self._client.assignments(
+                        self._name, after=after, wait=0 if after is None else POLL_SECONDS
+                    ).last_change
+                    self._wake.set()
+                time.sleep(0.02)
+            except MoorageError:
+                time.sleep(random.uniform(0.5, 1.5))
+
+    def _note(self, trouble: str) -> None:
+        if trouble and not self._trouble:
+            log.warning("the server is away; workloads go on", cause=trouble)
+        elif self._trouble and not trouble:
+            log.info("the server is back")
+        self._trouble = trouble
+
+
+def _credential(path: Path) -> str:
+    """Made and saved before the server hears of it, so that no lost answer can lock the node out."""
+    try:
+        if not path.exists():
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            disk.write_whole(path, json.dumps({"credential": new_secret()}).encode(), private=True)
+        return str(json.loads(path.read_text())["credential"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InvalidInput(
+            f"{path}: cannot hold the node's credential: {error}; check --state"
+        ) from None

@@ -1,0 +1,90 @@
+"""Carries out a node's assignments, by comparing them with what the list command says is there.
+
+It remembers next to nothing, so an agent that restarts picks up where it was. It never touches what
+the books do not know of: those are orphans, for a person to judge.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from threading import Lock, Thread
+
+import structlog
+
+from moorage.agent.commands import Command, CommandFailed
+from moorage.fleet.health import handle
+from moorage.model.records import Placement
+
+MOST_AT_ONCE = 16
+RETRY_SECONDS = 2.0  # before a command is run again for the same workload
+
+log = structlog.get_logger()
+
+
+class Runner:
+    def __init__(self, commands: Mapping[str, Command], on_done: Callable[[], None]) -> None:
+        self._commands, self._on_done = commands, on_done
+        self._lock = Lock()
+        self._busy: dict[str, str] = {}  # the verb under way, by handle
+        self._last: dict[str, tuple[str, float]] = {}  # the last verb that was tried, and when
+        self._paused: dict[str, bool] = {}  # not known of a workload that we did not start
+        self._deferred: set[str] = set()  # to be started when there is a slot
+
+    def starting(self) -> list[str]:
+        """Read this before listing: a start that ends between the two is then in one or the other."""
+        with self._lock:
+            return [
+                *self._deferred,
+                *(name for name, verb in self._busy.items() if verb == "start"),
+            ]
+
+    def reconcile(
+        self, placements: Iterable[Placement], there: Collection[str], starting: Collection[str]
+    ) -> None:
+        assigned = {handle(placement): placement for placement in placements}
+        with self._lock:
+            self._last = {name: last for name, last in self._last.items() if name in assigned}
+            self._paused = {
+                name: paused for name, paused in self._paused.items() if name in assigned
+            }
+            deferred, self._deferred = self._deferred, set()
+            for name, placement in assigned.items():
+                if name in self._busy or (name in starting and name not in deferred):
+                    continue
+                verb = self._next_verb(name, placement, name in there)
+                last, when = self._last.get(name, ("", 0.0))
+                if verb not in self._commands or (
+                    verb == last and time.monotonic() < when + RETRY_SECONDS
+                ):
+                    continue
+                if len(self._busy) < MOST_AT_ONCE:
+                    self._busy[name] = verb
+                    Thread(target=self._run, args=(verb, name, placement), daemon=True).start()
+                elif verb == "start":
+                    self._deferred.add(name)
+
+    def _next_verb(self, name: str, placement: Placement, is_there: bool) -> str:
+        if not is_there:  # one that was started and is gone has failed, as the next list will say
+            return "start" if placement.state == "reserved" and name not in self._last else ""
+        if placement.state == "stopping":
+            return "stop"
+        if placement.state == "paused" and self._paused.get(name) is not True:
+            return "pause"
+        if placement.state == "running" and self._paused.get(name) is not False:
+            return "resume"
+        return ""
+
+    def _run(self, verb: str, name: str, placement: Placement) -> None:
+        failure = None
+        try:
+            self._commands[verb].act_on(placement)
+            log.info(verb, workload=placement.workload, handle=name)
+        except CommandFailed as error:
+            failure = error
+            log.error(f"{verb} failed", workload=placement.workload, handle=name, cause=str(error))
+        finally:
+            with self._lock:
+                del self._busy[name]
+                self._last[name] = verb, time.monotonic()
+                if verb == "start" or failure is None:
+                    self._paused[name] = verb == "pause"
+            self._on_done()

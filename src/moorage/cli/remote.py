@@ -1,0 +1,51 @@
+"""What the commands that talk to a server share. They read MOORAGE_URL and MOORAGE_TOKEN."""
+
+import time
+from collections.abc import Iterable
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from typer import Option
+
+from moorage.cli import display
+from moorage.formats import wire
+
+if TYPE_CHECKING:
+    from moorage.client import Client
+
+TenantName = Annotated[str | None, Option("--tenant", help="For an administrator: whose it is.")]
+Timeout = Annotated[
+    str | None, Option(metavar="TIME", help="Give up waiting after this, such as 10m.")
+]
+
+
+def client(retry_for: float = 10) -> "Client":
+    from moorage.client import Client
+
+    return Client(retry_for=retry_for)
+
+
+def print_json(value: object) -> None:
+    """As the HTTP API gives it."""
+    display.print_json(msgspec.json.decode(wire.encode(value)))
+
+
+def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+    """Those that have a value."""
+    rows = [[name, str(value)] for name, value in fields if value not in (None, "")]
+    display.print_table(rows[0], rows[1:])
+
+
+def moment(at: float | str | None) -> str:
+    """In local time, with how far off it is."""
+    if at is None or isinstance(at, str):
+        return at or ""
+    left = round(at - time.time())
+    size, unit = next(
+        (s, u)
+        for s, u in ((86_400, "d"), (3_600, "h"), (60, "m"), (1, "s"))
+        if abs(left) >= 2 * s or s == 1
+    )
+    distance = f"in {left // size}{unit}" if left > 0 else f"{-left // size}{unit} ago"
+    return f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S} ({distance})"

@@ -1,0 +1,111 @@
+"""`moorage serve`, `backup` and `restore`. The server's libraries are loaded only when it runs."""
+
+import os
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from moorage.cli import display, options
+from moorage.model.errors import InvalidInput
+from moorage.store import backup as backups
+from moorage.store import open_store
+from moorage.store.base import Snapshot
+
+SHORTEST_TOKEN = 8
+
+Db = Annotated[
+    str | None,
+    Option(
+        metavar="FILE_OR_URL",
+        envvar="MOORAGE_DB",
+        help="An SQLite file (moorage.db), or a postgresql:// URL.",
+    ),
+]
+
+
+def serve(
+    db: Db = None,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Default: 127.0.0.1:7447.")
+    ] = None,
+    settings: Annotated[
+        Path | None, Option(metavar="FILE", help="A YAML file of settings.")
+    ] = None,
+    advertise: Annotated[
+        str | None, Option(metavar="URL", help="How other servers reach this one.")
+    ] = None,
+    tls_cert: Annotated[str | None, Option(metavar="FILE", help="A PEM certificate chain.")] = None,
+    tls_key: Annotated[str | None, Option(metavar="FILE", help="Its private key.")] = None,
+    strategy: Annotated[str | None, Option(metavar="NAME", help="A built-in strategy.")] = None,
+    profile: options.ProfileName = None,
+    new_admin_token: Annotated[
+        bool,
+        Option(
+            "--new-admin-token", help="Make another administrator's token, for one that is lost."
+        ),
+    ] = False,
+) -> None:
+    """Keep a fleet in a store, and serve it over HTTP."""
+    from moorage.cli import logs
+    from moorage.server import serving
+    from moorage.server.settings import settings as read_settings
+
+    flags = {
+        "db": db,
+        "listen": listen,
+        "advertise": advertise,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+    }
+    chosen = read_settings(settings, flags | {"strategy": strategy, "profile": profile})
+    secret = os.environ.get("MOORAGE_TOKEN", "").strip() or None
+    if secret is not None and not (secret.isascii() and len(secret) >= SHORTEST_TOKEN):
+        raise InvalidInput(f"MOORAGE_TOKEN must be at least {SHORTEST_TOKEN} ASCII characters")
+    logs.as_json()
+    # A token in the environment may be a tenant's, so it is never promoted later on.
+    serving.serve(chosen, None if new_admin_token else secret, new_admin=new_admin_token)
+
+
+def backup(
+    file: Annotated[Path, Argument(help="The backup to write.")],
+    db: Db = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Save a store to one file, even while it is in use."""
+    location = db or "moorage.db"
+    if file.resolve() == Path(location).resolve():
+        raise InvalidInput(f"{file} is the store itself; give the backup another name")
+    with closing(open_store(location)) as store:
+        _report(backups.back_up(store, file), f"saved to {file}", as_json)
+
+
+def restore(
+    file: Annotated[Path, Argument(help="A file from moorage backup.")],
+    db: Db = None,
+    keep_numbers: Annotated[
+        bool,
+        Option(
+            "--keep-numbers", help="The old server stopped before the backup: carry on its events."
+        ),
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Fill a new store, of either kind, from a backup."""
+    with closing(open_store(db or "moorage.db")) as store:
+        _report(
+            backups.restore(store, file, keep_numbers=keep_numbers),
+            f"restored to {store.name}",
+            as_json,
+        )
+
+
+def _report(snapshot: Snapshot, done: str, as_json: bool) -> None:
+    kinds = Counter(row.kind for row in snapshot.rows if row.expires is None)
+    counts = {f"{kind}s": kinds[kind] for kind in ("node", "workload", "tenant", "token")}
+    if as_json:
+        display.print_json(counts | {"last_change": snapshot.last})
+    else:
+        display.say(f"{', '.join(f'{kind}: {count:,}' for kind, count in counts.items())}; {done}")

@@ -1,0 +1,247 @@
+"""`moorage workload`."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from moorage.cli import ask, display, options, remote
+from moorage.cli.place import Refused, print_refused, refused_members
+from moorage.formats.workloads_file import open_workloads
+from moorage.model import life
+from moorage.model.errors import InvalidInput, Unplaceable
+from moorage.model.fields import optional
+from moorage.model.records import Placement
+from moorage.model.workload import Workload, shape_of
+
+app = typer.Typer(help="A server's workloads.", no_args_is_help=True)
+
+Name = Annotated[str, Argument(metavar="NAME")]
+Id = Annotated[int | None, Option("--id", help="Only if it is still this placement.")]
+
+
+@app.command()
+def place(
+    name: Annotated[str | None, Argument(metavar="NAME")] = None,
+    file: Annotated[
+        Path | None, Option(metavar="WORKLOADS", help="Place the workloads of a file.")
+    ] = None,
+    cpu: options.Cpu = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+    gpu: options.Gpu = None,
+    selector: options.Selector = None,
+    label: options.Pairs = None,
+    metadata: options.Pairs = None,
+    ttl: Annotated[
+        str | None, Option(metavar="TIME", help="It expires unless renewed within this.")
+    ] = None,
+    time_limit: Annotated[
+        str | None, Option(metavar="TIME", help="Ask it to stop after this.")
+    ] = None,
+    priority: Annotated[int | None, Option(help="In the queue. Higher goes first.")] = None,
+    movable: Annotated[bool, Option("--movable", help="A drain replaces it elsewhere.")] = False,
+    queue: Annotated[bool, Option("--queue", help="If it does not fit, queue it.")] = False,
+    wait: Annotated[bool, Option("--wait", help="Queue it, and block until it is placed.")] = False,
+    timeout: remote.Timeout = None,
+    tenant: remote.TenantName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Place a workload, or those of a file."""
+    given = options.given(
+        cpu=cpu,
+        memory=memory,
+        disk=disk,
+        gpu=gpu,
+        selector=selector,
+        ttl=ttl,
+        time_limit=time_limit,
+        priority=priority,
+        tenant=tenant,
+        movable=movable or None,
+        wait=queue or None,
+        labels=options.pairs("--label", label) or None,
+        metadata=options.pairs("--metadata", metadata) or None,
+    )
+    if name is not None and file is None:
+        given["wait"] = queue or wait
+        gangs = [[Workload(name, **given)]]
+    elif file is not None and not (name or given):
+        gangs = [job.workloads for job in open_workloads(file).jobs()]
+    else:
+        raise InvalidInput("give either a name with options such as --cpu 2, or --file alone")
+    patience = optional("--timeout", life.duration, timeout)
+    placed: list[Placement] = []
+    refused: list[Refused] = []
+    with remote.client() as client:
+        for gang in gangs:
+            try:
+                placed += client.place_all(gang) if len(gang) > 1 else [client.place(gang[0])]
+            except Unplaceable as error:
+                refused += refused_members(gang, error.refusal)
+        if wait:
+            placed = [client.wait(p.workload, tenant=p.tenant, timeout=patience) for p in placed]
+    if as_json:
+        remote.print_json({"placements": placed, "unplaced": [why for _, why in refused]})
+    else:
+        _print(placed, everything=False)
+        print_refused(refused, everything=False)
+    raise typer.Exit(int(bool(refused) or (wait and any(each.node is None for each in placed))))
+
+
+def _print(placements: Sequence[Placement], everything: bool) -> None:
+    shown, hidden = display.head(placements, everything)
+    rows = (
+        [
+            display.name_text(p.request),
+            p.state,
+            p.node or "",
+            display.devices_text(p),
+            display.request_text(p.request),
+        ]
+        for p in shown
+    )
+    if shown:
+        gpus = "gpus" if any(each.gpus for each in shown) else ""
+        display.print_table(["workload", "state", "node", gpus, "request"], rows, hidden)
+
+
+@app.command("list")
+def list_workloads(
+    state: Annotated[str | None, Option(help="Only those in this state.")] = None,
+    node: Annotated[str | None, Option(help="Only those on this node.")] = None,
+    tenant: remote.TenantName = None,
+    as_json: options.AsJson = False,
+    everything: options.AllRows = False,
+) -> None:
+    """List workloads, oldest first."""
+    with remote.client() as client:
+        found = client.placements(**options.given(tenant=tenant, node=node, state=state))
+    if as_json:
+        remote.print_json({"placements": found})
+    elif found:
+        _print(found, everything)
+    else:
+        display.say("no workloads")
+
+
+@app.command()
+def show(name: Name, tenant: remote.TenantName = None, as_json: options.AsJson = False) -> None:
+    """Show a workload, and if it is queued, why."""
+    with remote.client() as client:
+        found = client.placement(name, tenant=tenant)
+        if as_json:
+            return remote.print_json(found)
+        remote.print_fields(
+            [
+                ("workload", display.name_text(found.request)),
+                ("id", found.id),
+                ("state", f"{found.state} ({found.cause})" if found.cause else found.state),
+                ("since", remote.moment(found.since)),
+                ("node", found.node),
+                ("gpus", display.devices_text(found)),
+                ("request", display.request_text(found.request)),
+                ("expires", remote.moment(found.expires_at)),
+                ("deadline", remote.moment(found.deadline)),
+                ("replaces", found.replaces),
+                ("replaced by", found.replaced_by),
+            ]
+        )
+        if found.state == "queued":
+            display.say()
+            ask.print_explanation(found.request, client.explain(found.request), everything=False)
+    return None
+
+
+@app.command()
+def explain(
+    cpu: options.Cpu = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+    gpu: options.Gpu = None,
+    selector: options.Selector = None,
+    tenant: remote.TenantName = None,
+    as_json: options.AsJson = False,
+    everything: options.AllRows = False,
+) -> None:
+    """Show where a workload would go, and why not elsewhere."""
+    workload = Workload(
+        "workload", cpu=cpu, memory=memory, disk=disk, gpu=gpu, selector=selector, tenant=tenant
+    )
+    with remote.client() as client:
+        explanation = client.explain(workload)
+    if as_json:
+        remote.print_json(explanation)
+    else:
+        ask.print_explanation(workload, explanation, everything)
+    raise typer.Exit(int(explanation.refusal is not None))
+
+
+@app.command()
+def queue(
+    tenant: remote.TenantName = None,
+    as_json: options.AsJson = False,
+    everything: options.AllRows = False,
+) -> None:
+    """Show what waits, by shape, and why."""
+    with remote.client() as client:
+        demand = client.waiting(tenant=tenant)
+    if as_json:
+        return remote.print_json({"waiting": demand})
+    shown, hidden = display.head(demand, everything)
+    rows = (
+        [
+            f"{d.count:,}",
+            display.request_text(d.example),
+            str(shape_of(d.example).life.priority),
+            d.refusal.message,
+        ]
+        for d in shown
+    )
+    return display.print_table([">waiting", "request", ">priority", "why"], rows, hidden)
+
+
+def _call(verb: str, name: str, as_json: bool, **arguments: Any) -> None:
+    with remote.client() as client:
+        found: Placement | None = getattr(client, verb)(name, **arguments)
+    if as_json:
+        remote.print_json(found)
+    elif found is None:
+        display.say(f"{name} was gone already")
+    else:
+        display.say(f"{display.name_text(found.request)} is {found.state}")
+
+
+def _plain(verb: str) -> Callable[..., None]:
+    def command(
+        name: Name, tenant: remote.TenantName = None, id: Id = None, as_json: options.AsJson = False
+    ) -> None:
+        _call(verb, name, as_json, tenant=tenant, id=id)
+
+    return command
+
+
+for _verb, _help in {
+    "confirm": "Say that a reserved workload is running.",
+    "renew": "Restart a workload's ttl.",
+    "pause": "Charge a workload as paused.",
+    "stop": "Ask for a workload to be stopped.",
+    "release": "Say that a workload is gone.",
+}.items():
+    app.command(_verb, help=_help)(_plain(_verb))
+
+
+@app.command()
+def resume(
+    name: Name,
+    elsewhere: Annotated[
+        bool, Option("--elsewhere", help="On another node, if its own is full.")
+    ] = False,
+    tenant: remote.TenantName = None,
+    id: Id = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Charge a paused workload in full again."""
+    _call("resume", name, as_json, tenant=tenant, id=id, elsewhere=elsewhere)
