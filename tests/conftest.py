@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 from moorage import Fleet
 from moorage.cli import main
 from tests import invariants
+from tests.services import agent, db, postgres, serve  # noqa: F401 - fixtures
 
 settings.register_profile(
     "seeded",
@@ -36,6 +37,13 @@ def _check_every_fleet(monkeypatch):
     yield
     for fleet in made:
         invariants.check(fleet)
+
+
+@pytest.fixture(autouse=True)
+def _no_real_server_or_token(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    for name in ("MOORAGE_URL", "MOORAGE_TOKEN", "MOORAGE_DB", "MOORAGE_CA"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

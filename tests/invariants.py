@@ -45,7 +45,7 @@ def _check_lifecycle(state, placements):
     assert state.heard.keys() == {n for n, b in books.items() if b.heartbeat and b.status != "down"}
     assert list(state.heard.values()) == sorted(state.heard.values())
     for waiter in state.queue:
-        assert placing.attempt(state, waiter.request, 0) is None, waiter
+        assert state.queue.wavered or placing.attempt(state, waiter.request, 0) is None, waiter
 
 
 def _check_book(book):

@@ -70,7 +70,9 @@ def workload(rng, name, fancy=0.15):
         "fpga": sometimes(rng, fancy / 2, lambda: 1, 0),
     }
     tenant = sometimes(rng, 2 * fancy, lambda: rng.choice(TENANTS))
-    tenancies = ("shared", "either", "dedicated") if tenant else ("shared", "either")
+    tenancies = (
+        ("shared", "either", "dedicated") if tenant else ("shared", "either") * 9 + ("dedicated",)
+    )
 
     def selector(vocabulary):
         return [requirement(rng, vocabulary) for _ in range(rng.choice((1, 1, 2)))]

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from moorage.formats import read_fleet, read_workloads
+from moorage.server.routes import ROUTES
+from moorage.server.settings import settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,7 +26,11 @@ def pages_with(*languages):
 
 
 @pytest.fixture(autouse=True)
-def _in_a_clone(tmp_path, monkeypatch):
+def _in_a_clone(request, tmp_path, monkeypatch, serve):
+    """A page that talks to a server gets a new one."""
+    page = request.getfixturevalue("page") if "page" in request.fixturenames else None
+    if page and (blocks(page, "console server") or "Client()" in page.read_text("utf-8")):
+        monkeypatch.setenv("MOORAGE_URL", serve().url)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
 
@@ -36,9 +42,10 @@ def test_python_examples_print_what_they_show(page):
     assert doctest.DocTestRunner().run(examples) == (0, len(examples.examples))
 
 
-@pages_with("console")
+@pages_with("console", "console server")
 def test_commands_print_what_they_show(page, moorage):
-    for example in re.split(r"^\$ moorage ", "".join(blocks(page, "console")), flags=re.M)[1:]:
+    text = "".join(blocks(page, "console(?: server)?"))
+    for example in re.split(r"^\$ moorage ", text, flags=re.M)[1:]:
         command, _, shown = example.partition("\n")
         result = moorage(*shlex.split(command))
         printed = re.sub(r" +\n", "\n", result.out + result.err)
@@ -53,6 +60,16 @@ def test_sample_files_are_read(page, file):
             assert (
                 read_workloads(path) if text.startswith("workloads") else read_fleet(path).nodes()
             )
+
+
+def test_the_settings_in_the_docs_are_read(file):
+    (text,) = blocks(ROOT / "docs" / "server.md", "yaml settings")
+    assert settings(file("settings.yaml", text), {}).fleet["strategy"] == "tight"
+
+
+def test_every_route_is_in_the_docs():
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert [each.path for each in ROUTES if each.path.rpartition("/")[2] not in text] == []
 
 
 def test_links_lead_somewhere():

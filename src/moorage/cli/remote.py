@@ -14,16 +14,18 @@ from moorage.formats import wire
 if TYPE_CHECKING:
     from moorage.client import Client
 
+RETRY_SECONDS = 10  # long enough for a failover
+
 TenantName = Annotated[str | None, Option("--tenant", help="For an administrator: whose it is.")]
 Timeout = Annotated[
     str | None, Option(metavar="TIME", help="Give up waiting after this, such as 10m.")
 ]
 
 
-def client(retry_for: float = 10) -> "Client":
+def client() -> "Client":
     from moorage.client import Client
 
-    return Client(retry_for=retry_for)
+    return Client(retry_for=RETRY_SECONDS)
 
 
 def print_json(value: object) -> None:

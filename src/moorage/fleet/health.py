@@ -32,7 +32,7 @@ def handle(placement: Placement) -> str:
 
 def hear(state: FleetState, book: Book, news: Report) -> None:
     """Take news of a node, from a heartbeat or from its operator. The caller records the node."""
-    status, untracked = book.status, book.untracked
+    status = book.status
     state.engine.hear(book, structs.replace(news, used=None))
     if book.status != "down":
         book.fenced_by = None
@@ -46,10 +46,17 @@ def hear(state: FleetState, book: Book, news: Report) -> None:
         state.queue.wake_for_node(book)
         for placement in current(book):
             _follow_node(state, book, placement)
-    if news.used is not None:  # last, so that it is set against the workloads that are there
-        state.engine.hear(book, Report(used=news.used))
-        if any(book.untracked.get(r, 0) < amount for r, amount in untracked.items()):
-            state.queue.wake(book, None)
+    # Last, so that it is set against the workloads that are there.
+    if _take_use(state, book, Report(used=news.used)):
+        state.queue.wake(book, None)
+
+
+def _take_use(state: FleetState, book: Book, news: Report) -> bool:
+    """True if the node has more room for it."""
+    before = book.untracked
+    if news.used is not None or news.cached is not None:
+        state.engine.hear(book, news)
+    return any(book.untracked.get(r, 0) < amount for r, amount in before.items())
 
 
 def _reset_silence(state: FleetState, book: Book) -> None:
@@ -90,7 +97,10 @@ def heartbeat(
     before = _recorded_part(book)
     beats = None if book.heartbeat is False else True
     lists: Agent | None = "lists" if listing is not None and book.agent == "none" else None
-    hear(state, book, Report("ready", 0, heartbeat=beats, agent=lists))
+    if book.status == "ready" and book.heartbeat and not (book.missed_beats or lists):
+        _reset_silence(state, book)  # as nearly every beat finds it
+    else:
+        hear(state, book, Report("ready", 0, heartbeat=beats, agent=lists))
     if listing is None:
         state.listed.pop(book.name, None)
     else:
@@ -98,8 +108,8 @@ def heartbeat(
         seen = seen if seen <= state.journal.last else 0
         _settle(state, book, set(listing), set(starting), seen)
         state.listed[book.name] = seen
-    if news != Report():
-        hear(state, book, news)
+    if _take_use(state, book, news):
+        state.queue.wake_later(book)
     if _recorded_part(book) != before or _has_drifted(state, book):
         state.record_node(book, "reported")
     return assignments(state, book)

@@ -53,6 +53,8 @@ def tick(state: FleetState) -> None:
         rollouts.advance(state, rollout)
     for name in state.held:
         drains.press(state, state.engine.books[name])
+    while state.queue.wavered:
+        state.queue.wake(state.queue.wavered.pop(), None)
     waiting.serve(state)
     waiting.set_room_aside(state)
     horizon = state.timing.clock() - state.timing.keep_ended

@@ -42,6 +42,7 @@ class Queue:
 
         # What has changed since the queue was last served.
         self.roomier: set[Book] = set()
+        self.wavered: set[Book] = set()
         self.stirred: set[str | None] = set()  # tenants
 
     def __iter__(self) -> Iterator[Placement]:
@@ -89,6 +90,11 @@ class Queue:
             if book is not None:
                 self.roomier.add(book)
 
+    def wake_later(self, book: Book) -> None:
+        """Use wavers with every heartbeat, so those nodes are looked at together, at the next tick."""
+        if self.slot_of:
+            self.wavered.add(book)
+
     def wake_for_node(self, book: Book | None) -> None:
         """Note a change to which nodes there are, or to which of them a tenant may use."""
         if self.slot_of:
@@ -110,6 +116,12 @@ class Queue:
         for resource in most.keys() & STANDARD:
             fits &= self.columns[resource][slots] <= max(most[resource], 0)
         return fits
+
+    def at_least(self, slots: Ints, request: Mapping[str, int]) -> Mask:
+        larger: Mask = np.ones(len(slots), np.bool_)
+        for resource, amount in request.items():
+            larger &= self.columns[resource][slots] >= amount
+        return larger
 
     def of_tenants(self, tenants: set[str | None]) -> Mask:
         if len(tenants) == 1:

@@ -70,7 +70,14 @@ def _ruled_out(state: FleetState, slots: Ints, slot: int, waiter: Placement, row
     if over:
         out |= _over_quota(state, slots, slot, waiter)
     by_share = bool(shape.gpu_memory) and "gpu" in left
-    queue.columns["picky"][slots[out]] = over or by_share or engine.neighbours.concern(shape)
+    picky = over or by_share or engine.neighbours.concern(shape)
+    if not picky and filters.needs(shape).keys() <= set(STANDARD):
+        # It lacks room on every node, and so does one that asks for as much or more.
+        larger = queue.alike(slots, slot, "reach") & queue.at_least(slots, shape.request)
+        if engine.claim is not None:
+            larger &= queue.columns["shape"][slots] != hash(engine.claim.shape)
+        out |= larger
+    queue.columns["picky"][slots[out]] = picky
     if not engine.pool(filters.reach_of(shape, engine.tenants)).eligible[rows].any():
         out |= queue.alike(slots, slot, "reach") & ~queue.columns["picky"][slots]
     return out

@@ -56,6 +56,8 @@ _TYPED_WORDS = {
 
 def parse(resource: str, value: Any) -> int:
     """The amount of `resource` that a user means by `value`."""
+    if type(value) is int and resource in _IN_BYTES and MIB <= value <= limits.AMOUNT:
+        return value  # as heartbeats give it, and never twice the same
     try:
         return _parse(resource, value)
     except TypeError:  # a list or a mapping, which the cache cannot hash
@@ -148,6 +150,8 @@ def _example(resource: str) -> str:
 
 
 def resource_name(value: object) -> str:
+    if type(value) is str and value in STANDARD:
+        return value
     name = fields.name(value, limits.LABEL_KEY)
     if not _RESOURCE.fullmatch(name) or name == "gpu_memory":
         raise InvalidInput(f"{quote(name)} cannot name a resource; use a name like fpga")

@@ -241,6 +241,4 @@ def _checked(shape: Shape) -> Shape:
         raise InvalidInput(f"over the limit of {limits.DEVICES:,} devices on a node", ("gpu",))
     if gpu and shape.gpu_memory:
         raise InvalidInput("stands in for gpu; give only one of the two", ("gpu_memory",))
-    if shape.tenancy == "dedicated" and shape.tenant is None:
-        raise InvalidInput("dedicated nodes belong to a tenant; add tenant", ("tenancy",))
     return shape

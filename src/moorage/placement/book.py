@@ -7,7 +7,7 @@
 A `Book` is the truth. `Columns` mirrors all of them, so that they can be searched at once.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from moorage.model import node as nodes
@@ -132,17 +132,18 @@ class Book:
         self.untracked = FrozenMap(untracked) if untracked else EMPTY
         self._take(self.untracked, 1)
 
-    def _tracked(self) -> Counter[str]:
+    def _tracked(self) -> defaultdict[str, int]:
         """The part of a node's reported use that its own workloads explain."""
-        total: Counter[str] = Counter()
+        total: defaultdict[str, int] = defaultdict(int)
         for placement in self.placements.values():
             if placement.state in ("running", "paused"):
-                total.update(self.charge(placement))
+                for resource, amount in self.charge(placement).items():
+                    total[resource] += amount
         return total
 
     def implied_report(self) -> Report:
         """The report that would put a new book, with the same workloads, in this condition."""
-        tracked = self._tracked() if self.untracked else Counter()
+        tracked = self._tracked() if self.untracked else {}
         return Report(
             status=None if self.status == "ready" else self.status,
             missed_beats=self.missed_beats or None,

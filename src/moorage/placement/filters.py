@@ -36,7 +36,7 @@ class Reach(Struct, frozen=True, cache_hash=True, gc=False):
 
 
 def reach_of(shape: Shape, tenants: Mapping[str, Tenant]) -> Reach:
-    tenancy: Tenancy = "shared"
+    tenancy: Tenancy = "dedicated" if shape.tenancy == "dedicated" else "shared"
     if shape.tenant is not None:
         settings = tenants.get(shape.tenant)
         if settings is not None and (settings.locked or shape.tenancy is None):
@@ -53,7 +53,7 @@ def visible_to(columns: Columns, tenant: str | None) -> Mask:
 
 
 def fixed(columns: Columns, books: Mapping[str, Book], reach: Reach) -> Iterator[tuple[str, Mask]]:
-    owners = {reach.tenant} if reach.tenancy == "dedicated" else {reach.tenant, None}
+    owners = {reach.tenant} - {None} if reach.tenancy == "dedicated" else {reach.tenant, None}
     yield "tenancy", columns.present & columns.traits["tenant"].among(owners)
     yield "health", columns.ready & ~columns.held
     if reach.node is not None:

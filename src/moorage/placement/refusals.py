@@ -80,6 +80,8 @@ def _diagnose(funnel: Funnel, stage: Stage) -> tuple[str, str]:
 
 def _no_nodes(funnel: Funnel) -> str:
     reach, columns = funnel.reach, funnel.columns
+    if reach.tenancy == "dedicated" and reach.tenant is None:
+        return "asks for a dedicated node, and has no tenant; add tenant"
     which = {
         "shared": "shared node",
         "dedicated": f"node dedicated to {reach.tenant}",

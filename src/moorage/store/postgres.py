@@ -61,7 +61,7 @@ _TAKE = f"""
     UPDATE moorage_head
     SET epoch = epoch + 1, holder = %(holder)s, address = %(address)s,
         expires = clock_timestamp() + interval '{LEASE}'
-    WHERE (expires < clock_timestamp() OR holder = %(holder)s) AND format = {FORMAT}
+    WHERE (expires < clock_timestamp() OR holder = %(holder)s) AND format = %(format)s
     RETURNING epoch"""
 _COMMIT = f"""
     WITH fence AS (
@@ -111,7 +111,9 @@ class PostgresStore(Store):
         with self._session() as database:
             if self._format(database) < FORMAT:
                 self._migrate(database)
-            taken = database.execute(_TAKE, {"holder": self._holder, "address": address}).fetchone()
+            taken = database.execute(
+                _TAKE, {"holder": self._holder, "address": address, "format": FORMAT}
+            ).fetchone()
             if taken is not None:
                 self._epoch = taken[0]
                 return None

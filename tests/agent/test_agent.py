@@ -1,0 +1,147 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moorage import Workload
+from tests.services import eventually
+
+# A sandbox is a file. The test makes a command fail by making a file with its name.
+RUNTIME = """#!/bin/sh
+cd "$(dirname "$0")"
+echo "$1 $MOORAGE_WORKLOAD" >> calls
+[ -e "fail-$1" ] && exit 1
+case $1 in
+  start) cat > stdin; env > env; touch "there/$MOORAGE_HANDLE" ;;
+  stop) rm -f "there/$MOORAGE_HANDLE" ;;
+  list) ls there ;;
+esac
+"""
+
+
+@pytest.fixture
+def server(serve):
+    return serve(heartbeat_interval=0.5)
+
+
+@pytest.fixture
+def start_agent(server, agent, file, tmp_path):
+    (script := file("runtime", RUNTIME)).chmod(0o755)
+    (tmp_path / "there").mkdir()
+    flags = [f"--{verb}={script} {verb}" for verb in ("start", "stop", "list")]
+
+    def start(token):
+        process = agent(server, token, "--name=n", "--cpu=4", "--gpu=2", "--zone=a", *flags)
+        eventually(lambda: '"joined"' in process.log.read_text())
+        return process
+
+    return start
+
+
+@pytest.fixture
+def running(server, start_agent):
+    return start_agent(server.admin.create_token("join").secret)
+
+
+def reaches(server, name, state):
+    eventually(lambda: server.admin.placement(name).state == state)
+    return server.admin.placement(name)
+
+
+def test_a_workload_reaches_the_commands_as_data(server, running, tmp_path):
+    name = "$(touch pwned); `touch pwned` '\""
+    server.admin.place(Workload(name, cpu=1, gpu=2, metadata={"image": "a b; touch pwned"}))
+    reaches(server, name, "running")
+    variables = dict(
+        line.split("=", 1) for line in (tmp_path / "env").read_text().splitlines() if "=" in line
+    )
+    assert (variables["MOORAGE_WORKLOAD"], variables["MOORAGE_GPUS"]) == (name, "0,1")
+    assert (variables["MOORAGE_METADATA_IMAGE"], "MOORAGE_TOKEN" in variables) == (
+        "a b; touch pwned",
+        False,
+    )
+    assert json.loads((tmp_path / "stdin").read_text())["workload"] == name
+    assert not (tmp_path / "pwned").exists()
+
+
+def test_a_start_that_fails_and_a_workload_that_dies_both_free_their_room(
+    server, running, tmp_path
+):
+    dying = server.admin.place(Workload("dies", cpu=1))
+    reaches(server, "dies", "running")
+    (tmp_path / "fail-start").touch()
+    server.admin.place(Workload("stillborn", cpu=1))
+    (tmp_path / "there" / f"moorage-{dying.id}").unlink()
+    assert [reaches(server, name, "ended").cause for name in ("dies", "stillborn")] == [
+        "failed"
+    ] * 2
+    assert server.admin.node("n").charged["cpu"] == 0
+
+
+def test_a_drain_waits_for_a_stop_that_works_a_list_that_works_and_no_orphan(
+    server, running, tmp_path
+):
+    def blockers():
+        return [each.name for each in server.admin.drain_status("n").blockers]
+
+    server.admin.place(Workload("w"))
+    reaches(server, "w", "running")
+    for name in ("fail-stop", "there/stranger"):
+        (tmp_path / name).touch()
+    server.admin.drain("n", deadline=0)
+    eventually(
+        lambda: "stop w" in (tmp_path / "calls").read_text() and blockers() == ["w", "stranger"]
+    )
+    (tmp_path / "fail-stop").unlink()
+    eventually(lambda: blockers() == ["stranger"])
+    (tmp_path / "there/stranger").unlink()
+    eventually(lambda: blockers() == [])
+    (tmp_path / "fail-list").touch()
+    eventually(lambda: blockers() == ["n"])
+
+
+def test_workloads_outlive_a_server_that_is_away_and_an_agent_that_restarts(
+    server, running, start_agent, tmp_path
+):
+    server.admin.place(Workload("w"))
+    reaches(server, "w", "running")
+    server.kill()
+    eventually(lambda: "the server is away" in running.log.read_text())
+    server.launch()
+    eventually(lambda: "the server is back" in running.log.read_text())
+    running.process.terminate()
+    assert running.process.wait() == 0
+    start_agent("a token that is no good")
+    server.admin.place(Workload("later"))
+    reaches(server, "later", "running")
+    assert server.admin.placement("w").state == "running"
+    assert (tmp_path / "calls").read_text().count("start w") == 1
+
+
+def test_an_agent_with_no_commands_reports_the_machine_until_it_is_revoked(server, agent):
+    process = agent(
+        server, server.admin.create_token("join", tenant="acme").secret, "--name=box", "--label=k=v"
+    )
+    (node,) = eventually(lambda: [each for each in server.admin.nodes() if each.untracked])
+    assert (node.name, node.agent, node.node.labels["k"]) == ("acme.box", "none", "v")
+    server.admin.revoke_token(node.credential.id)
+    assert process.process.wait(10) == 2
+    assert "no longer good" in process.log.read_text()
+
+
+def test_the_sandbox_example():
+    example = Path(__file__).parents[2] / "examples" / "sandbox" / "service.py"
+    assert subprocess.check_output(
+        [sys.executable, example], text=True, timeout=120
+    ).splitlines() == [
+        "ant runs on left",
+        "bee runs on right",
+        "cat runs on left",
+        "dog runs on right",
+        "refused: elk: needs 1Gi memory; the most free on an eligible node is 0 (left)",
+        "ant is paused: it has stopped counting, and its node has 512Mi free",
+        "ant is resumed, and counts again",
+        "all released; 0 processes are left",
+    ]

@@ -1,0 +1,67 @@
+import asyncio
+import socket
+
+import pytest
+
+from moorage import Fleet, InvalidInput, Node, Unavailable, Unplaceable, Workload
+from moorage.client import AsyncClient, Client, saved_tokens
+from moorage.server.routes import ROUTES
+from tests.services import ADMIN, free_port
+
+
+def verbs(kind):
+    return {name for name in vars(kind) if not name.startswith("_")}
+
+
+def test_every_verb_of_the_library_has_a_route_and_is_on_both_clients():
+    assert verbs(Client) == verbs(AsyncClient) >= verbs(Fleet) - {"tick"}
+    routes = {route.function.__name__ for route in ROUTES}
+    assert verbs(Client) - routes == {"wait", "follow", "last_change", "close"}
+
+
+def test_the_async_client_places_follows_and_raises(serve):
+    async def use(url):
+        async with AsyncClient(url, ADMIN) as client:
+            await client.put_node(Node("n", cpu=8, heartbeat=False))
+            tries = (client.place(Workload(f"w{i}", cpu=1)) for i in range(10))
+            results = await asyncio.gather(*tries, return_exceptions=True)
+            events = client.follow(after=1)
+            followed = [(await anext(events)).value for _ in range(8)]
+            await events.aclose()
+            return results, followed, await client.placements()
+
+    results, followed, listed = asyncio.run(use(serve().url))
+    assert sum(isinstance(each, Unplaceable) for each in results) == 2
+    assert followed == listed
+
+
+def test_a_list_longer_than_a_page_comes_whole(serve):
+    admin = serve().admin
+    admin.put_node(Node("n", heartbeat=False))
+    assert admin.place_all(Workload(f"w{i}") for i in range(600)) == admin.placements()
+
+
+def test_servers_that_are_gone_or_hang_are_passed_over(serve):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        bad = [f"http://127.0.0.1:{port}" for port in (free_port(), mute.getsockname()[1])]
+        with Client([*bad, serve().url], ADMIN, timeout=1) as client:
+            assert client.put_tenant("acme").name == "acme"
+        with Client(bad, ADMIN, timeout=0.1, retry_for=0.3) as client, pytest.raises(Unavailable):
+            client.whoami()
+
+
+def test_awkward_names_stay_names(serve):
+    admin = serve().admin
+    admin.put_node(Node("n", heartbeat=False))
+    for name in ("a b", "50%", "a?b=c#d", "é漢", "a%2Fb", "..."):
+        assert admin.place(Workload(name, tenant="a&b")) == admin.placement(name, tenant="a&b")
+    for name in ("..", "a/b"):
+        with pytest.raises(InvalidInput):
+            admin.undrain("n", owner=name)
+
+
+def test_a_saved_token_is_never_offered_to_another_machine():
+    saved_tokens.save("http://127.0.0.1:7447", "secret", required=True)
+    assert [
+        saved_tokens.find(f"http://{host}:7447") for host in ("localhost", "other.example")
+    ] == ["secret", None]

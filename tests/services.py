@@ -1,0 +1,175 @@
+"""Real servers, agents and PostgreSQL for the tests, all on loopback."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import psycopg
+import pytest
+
+from moorage.client import Client
+
+POSTGRES = Path(__file__).parents[1] / ".ci" / "postgres.sh"
+ADMIN = "a-test-administrators-token"
+
+
+def eventually(condition, seconds=20):
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < end, "it did not come true in time"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+class Postgres:
+    def __init__(self, folder):
+        self.folder = folder
+        self.url = self.run("start")
+
+    def run(self, verb):
+        return subprocess.check_output([POSTGRES, verb, self.folder], text=True).strip()
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(6)}"
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{self.url.rpartition('/')[0]}/{name}"
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if folder := os.environ.get("MOORAGE_TEST_POSTGRES"):
+        yield Postgres(folder)
+        return
+    if subprocess.run([POSTGRES, "found"]).returncode:
+        pytest.skip("PostgreSQL is not installed; .ci/postgres.sh install")
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(folder)
+        yield server
+        server.run("stop")
+
+
+def new_store(request, kind, folder):
+    return (
+        str(folder / "fleet.db")
+        if kind == "sqlite"
+        else request.getfixturevalue("postgres").new_database()
+    )
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request, tmp_path):
+    return new_store(request, request.param, tmp_path)
+
+
+class Process:
+    """`moorage ARGUMENTS`, with its log in a file."""
+
+    def __init__(self, folder, arguments, **variables):
+        self.log = folder / f"{arguments[0]}-{secrets.token_hex(3)}.log"
+        self.command = [sys.executable, "-m", "moorage", *map(str, arguments)]
+        own = {key: value for key, value in os.environ.items() if not key.startswith("MOORAGE_")}
+        self.variables = own | {"XDG_CONFIG_HOME": str(folder)} | variables
+        self.launch()
+
+    def launch(self):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self.command, env=self.variables, stderr=log, cwd=self.log.parent
+            )
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def finish(self):
+        self.kill()
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()[-3_000:]
+
+
+class Server(Process):
+    def __init__(self, folder, db, token=ADMIN, ca=None, **settings):
+        port = self.port = free_port()
+        self.url, self.db, self.ca = f"{'https' if ca else 'http'}://127.0.0.1:{port}", db, ca
+        file = folder / f"settings-{port}.yaml"
+        file.write_text(json.dumps(settings))
+        self.clients = ExitStack()
+        arguments = "serve", "--db", db, "--listen", f"127.0.0.1:{port}", "--settings", file
+        super().__init__(folder, arguments, MOORAGE_TOKEN=token)
+        self.admin = self.client()
+        self.http = self.clients.enter_context(
+            httpx.Client(
+                base_url=self.url,
+                headers={"authorization": f"Bearer {ADMIN}"},
+                trust_env=False,
+                timeout=20,
+                verify=self.admin._servers.options["verify"],
+            )
+        )
+
+    def client(self, token=ADMIN, **options):
+        return self.clients.enter_context(Client(self.url, token, ca=self.ca, **options))
+
+    def client_of(self, role, **fields):
+        return self.client(self.admin.create_token(role, **fields).secret)
+
+    def readiness(self):
+        assert self.process.poll() is None, self.log.read_text()
+        try:
+            answer = self.http.get("/readyz")
+        except httpx.TransportError:
+            return None
+        return answer.json()["status"] if answer.is_success else None
+
+    def ready(self):
+        eventually(self.readiness, 30)
+        return self
+
+    def finish(self):
+        self.clients.close()
+        super().finish()
+
+
+@contextmanager
+def running(process):
+    try:
+        yield process
+    finally:
+        process.finish()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    with ExitStack() as stack:
+
+        def start(db=None, **settings):
+            server = Server(tmp_path, db or str(tmp_path / "fleet.db"), **settings)
+            return stack.enter_context(running(server)).ready()
+
+        yield start
+
+
+@pytest.fixture
+def agent(tmp_path):
+    with ExitStack() as stack:
+
+        def start(server, token, *flags):
+            arguments = "agent", "--state", tmp_path / "state", *flags
+            return stack.enter_context(
+                running(Process(tmp_path, arguments, MOORAGE_URL=server.url, MOORAGE_TOKEN=token))
+            )
+
+        yield start
