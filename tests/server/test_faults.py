@@ -58,7 +58,8 @@ def full(server, disk):
                 "AS 'BEGIN RAISE disk_full; END'"
             )
             connection.execute(
-                "CREATE TRIGGER no_room BEFORE INSERT ON moorage_records FOR EACH ROW EXECUTE FUNCTION no_room()"
+                "CREATE TRIGGER no_room BEFORE INSERT ON moorage_records "
+                "FOR EACH ROW EXECUTE FUNCTION no_room()"
             )
             yield
             connection.execute("DROP FUNCTION no_room CASCADE")

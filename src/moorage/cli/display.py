@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moorage.fleet.fleet import Fleet, state_of
+from moorage.formats.bodies import NodeInfo
 from moorage.model.quantities import DEVICE, STANDARD, describe
 from moorage.model.records import NodeState, Placement
 from moorage.model.workload import Workload, shape_of
@@ -130,7 +131,8 @@ def _fullness(allocatable: int | None, charged: int, width: int) -> Cell:
 
 
 def _condition(node: NodeState) -> Text:
-    notes = {"overbooked": node.overbooked, node.status: node.status != "ready", "held": node.holds}
+    drain = node.drain.state if isinstance(node, NodeInfo) and node.drain else "held"
+    notes = {"overbooked": node.overbooked, node.status: node.status != "ready", drain: node.holds}
     return Text(" ".join(note for note, applies in notes.items() if applies), "red")
 
 

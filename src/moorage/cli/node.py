@@ -60,6 +60,7 @@ def show(name: Name, as_json: options.AsJson = False) -> None:
             ("address", node.node.address),
             ("labels", ", ".join(f"{key}={value}" for key, value in node.node.labels.items())),
             ("holds", "\n".join(f"{hold.owner}: {hold.reason}" for hold in node.holds)),
+            ("drain", node.drain and node.drain.state),
             ("workloads", node.workloads),
             ("orphans", ", ".join(node.orphans)),
             ("credential", token and f"{token.id}, expires {remote.moment(token.expires_at)}"),

@@ -37,9 +37,12 @@ def serve(state: FleetState) -> None:
         slots = np.flatnonzero(picky | _may_fit(state, ALL, rows))
         while len(slots):
             slot, waiter = queue.first(slots)
+            if not queue.columns["picky"][slot] and not _reaches(state, waiter, rows):
+                slots = slots[queue.columns["picky"][slots] | ~queue.alike(slots, slot, "reach")]
+                continue
             placement = placing.attempt(state, waiter.request, waiter.id)
             if placement is None:
-                slots = slots[~_ruled_out(state, slots, slot, waiter, rows)]
+                slots = slots[~_ruled_out(state, slots, slot, waiter)]
                 continue
             placement = structs.replace(placement, booked_by=state.next_id())
             state.charge(placement)
@@ -61,7 +64,12 @@ def _may_fit(state: FleetState, slots: Ints | slice, rows: Ints) -> Mask:
     return state.queue.within(slots, {r: int(room[r][rows].max()) for r in STANDARD})
 
 
-def _ruled_out(state: FleetState, slots: Ints, slot: int, waiter: Placement, rows: Ints) -> Mask:
+def _reaches(state: FleetState, waiter: Placement, rows: Ints) -> bool:
+    reach = filters.reach_of(shape_of(waiter.request), state.engine.tenants)
+    return bool(state.engine.pool(reach).eligible[rows].any())
+
+
+def _ruled_out(state: FleetState, slots: Ints, slot: int, waiter: Placement) -> Mask:
     """The waiters that would fail as this one just has."""
     queue, engine, shape = state.queue, state.engine, shape_of(waiter.request)
     out = queue.alike(slots, slot, "shape")
@@ -78,8 +86,6 @@ def _ruled_out(state: FleetState, slots: Ints, slot: int, waiter: Placement, row
             larger &= queue.columns["shape"][slots] != hash(engine.claim.shape)
         out |= larger
     queue.columns["picky"][slots[out]] = picky
-    if not engine.pool(filters.reach_of(shape, engine.tenants)).eligible[rows].any():
-        out |= queue.alike(slots, slot, "reach") & ~queue.columns["picky"][slots]
     return out
 
 

@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Struct
 
 from moorage.model.access import Role, Token
+from moorage.model.drains import DrainStatus
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 from moorage.model.node import Node, Status
@@ -78,9 +79,10 @@ class NewToken(Body):
 
 
 class NodeInfo(NodeState, frozen=True, kw_only=True):
-    """A node as a server shows it: with the fingerprint and expiry of its agent's credential."""
+    """A node as a server shows it: with its agent's credential, and if it has a hold, its drain."""
 
     credential: Token | None = None
+    drain: DrainStatus | None = None
 
 
 class Page(Struct, Generic[T]):

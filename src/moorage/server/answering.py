@@ -7,6 +7,7 @@ from litestar.types import HTTPScope, Receive
 from msgspec import structs
 
 from moorage.formats import wire
+from moorage.formats.bodies import NodeInfo
 from moorage.model.access import Token
 from moorage.model.drains import DrainStatus
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
@@ -73,12 +74,15 @@ async def _run(
     call = Call(
         term, caller, secret, scope["path_params"], query, headers, reading.body(route, raw)
     )
-    if route.waits:
-        return _encode(await route.function(call))
+    result = _encode(await route.function(call)) if route.waits else _once(call, route, scope, raw)
+    return result._replace(verify=True) if call.verify else result
+
+
+def _once(call: Call, route: Route, scope: HTTPScope, raw: bytes) -> Answer:
+    """Nothing is awaited here, so a reply is remembered in the same commit as what its call did."""
+    term, caller, headers = call.term, call.caller, call.headers
     if not (route.remembered and b"idempotency-key" in headers):
         return _encode(route.function(call))
-
-    # Nothing is awaited from here on, so the reply is in the same commit as what the call did.
     key = replies.fingerprint(
         caller.role, caller.tenant or "", caller.node or "", headers[b"idempotency-key"]
     )
@@ -96,11 +100,11 @@ async def _run(
 def _encode(result: Any) -> Answer:
     if isinstance(result, Stream):
         return Answer(200, result, "text/event-stream", {"cache-control": "no-store"})
-    value, status, verify = result if isinstance(result, Reply) else (result, 200, False)
+    value, status = result if isinstance(result, Reply) else (result, 200)
     if value is None:
         return Answer(204, b"")
     tag = {"etag": f'"{value.id}"'} if isinstance(value, Placement) and value.id else None
-    return Answer(status, wire.encode(value), headers=tag, verify=verify)
+    return Answer(status, wire.encode(value), headers=tag)
 
 
 def _again(call: Call, route: Route, earlier: Remembered) -> Answer:
@@ -113,7 +117,9 @@ def _again(call: Call, route: Route, earlier: Remembered) -> Answer:
     elif isinstance(value, list):
         value = [_as_it_is_now(call.term, each) for each in value]
     elif isinstance(value, DrainStatus):
-        return _encode(Reply(call.fleet.drain_status(value.node), verify=True))
+        value = call.vouch(call.fleet.drain_status(value.node))
+    elif isinstance(value, NodeInfo):
+        value = call.shown(call.fleet.node(value.name))
     return _encode(Reply(value, 202 if getattr(value, "state", "") == "queued" else 200))
 
 

@@ -5,11 +5,16 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec import structs
+
 from moorage.fleet.fleet import Fleet
+from moorage.formats.bodies import NodeInfo
 from moorage.model import fields
 from moorage.model.access import Role, Token
+from moorage.model.drains import DrainStatus
 from moorage.model.errors import Denied, InvalidInput, NotFound
 from moorage.model.fields import quote
+from moorage.model.records import NodeState
 from moorage.server.term import Term
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,7 +29,6 @@ class Reply(NamedTuple):
 
     value: Any
     status: int = 200
-    verify: bool = False  # it must not come from a server that has been deposed
 
 
 class Stream(NamedTuple):
@@ -73,10 +77,22 @@ class Call:
     query: Mapping[str, Any]
     headers: Mapping[bytes, bytes]
     body: Any
+    verify: bool = False  # the answer must not come from a server that has been deposed
 
     @property
     def fleet(self) -> Fleet:
         return self.term.fleet
+
+    def vouch(self, status: DrainStatus) -> DrainStatus:
+        """Every status that is sent passes through here."""
+        self.verify |= status.state == "drained"
+        return status
+
+    def shown(self, node: NodeState) -> NodeInfo:
+        drain = self.vouch(self.fleet.drain_status(node.name)) if node.holds else None
+        return NodeInfo(
+            **structs.asdict(node), credential=self.term.tokens.credential(node.name), drain=drain
+        )
 
     @property
     def is_confined(self) -> bool:

@@ -61,18 +61,18 @@ class SqliteStore(Store):
 
     def lead(self, address: str) -> str | None:
         if self._lock is None:
-            if self._path.exists():
+            if self._path.exists():  # refuse a file that is not for us before anything is made
                 with self._transaction("DEFERRED") as database:
                     self._format(database)
             self._take_lock()
-            with self._transaction("IMMEDIATE") as database:
-                for statements in MIGRATIONS[self._format(database) :]:
-                    for statement in statements:
-                        database.execute(statement)
-                    database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                    database.execute(f"PRAGMA user_version = {FORMAT}")
-            with self._errors():
-                database.execute("PRAGMA journal_mode = WAL")
+        with self._transaction("IMMEDIATE") as database:
+            for statements in MIGRATIONS[self._format(database) :]:
+                for statement in statements:
+                    database.execute(statement)
+                database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                database.execute(f"PRAGMA user_version = {FORMAT}")
+        with self._errors():
+            database.execute("PRAGMA journal_mode = WAL")
         return None
 
     def _take_lock(self) -> None:

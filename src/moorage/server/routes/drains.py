@@ -5,7 +5,7 @@ from msgspec import structs
 from moorage.formats.bodies import NewHold, NewRollout, Page
 from moorage.model.drains import DrainStatus, Rollout
 from moorage.model.errors import Denied
-from moorage.server.calls import ADMIN, OWNERS, READERS, Call, Reply, route
+from moorage.server.calls import ADMIN, OWNERS, READERS, Call, route
 from moorage.server.routes import paging
 from moorage.server.routes.workloads import TENANT
 
@@ -16,29 +16,27 @@ def _owner(call: Call) -> str:
     return prefix + owner.removeprefix(prefix) if call.is_confined else owner
 
 
-def _verdict(status: DrainStatus) -> Reply:
-    return Reply(status, verify=status.state == "drained")
-
-
 @route("PUT /v1/nodes/{name}/holds/{owner}", OWNERS, DrainStatus, body=NewHold)
-def drain(call: Call) -> Reply:
+def drain(call: Call) -> DrainStatus:
     """Put a hold on a node. `deadline` is in seconds since 1970."""
-    return _verdict(call.fleet.drain(call.node(), owner=_owner(call), **structs.asdict(call.body)))
+    return call.vouch(
+        call.fleet.drain(call.node(), owner=_owner(call), **structs.asdict(call.body))
+    )
 
 
 @route("DELETE /v1/nodes/{name}/holds/{owner}", OWNERS, DrainStatus, query={"force": bool})
-def undrain(call: Call) -> Reply:
+def undrain(call: Call) -> DrainStatus:
     """Lift this owner's hold. An administrator may `force` all of them off."""
     name, force = call.node(), call.query.get("force", False)
     if force and call.is_confined:
         raise Denied("only an administrator may lift another's hold")
-    return _verdict(call.fleet.undrain(name, owner=_owner(call), force=force))
+    return call.vouch(call.fleet.undrain(name, owner=_owner(call), force=force))
 
 
 @route("GET /v1/nodes/{name}/drain", READERS, DrainStatus)
-def drain_status(call: Call) -> Reply:
+def drain_status(call: Call) -> DrainStatus:
     """Whether a node may be switched off now, and if not, what it waits for."""
-    return _verdict(call.fleet.drain_status(call.node()))
+    return call.vouch(call.fleet.drain_status(call.node()))
 
 
 @route("GET /v1/pick", READERS, list[str], query=TENANT | {"count": int, "selector": str})

@@ -13,16 +13,12 @@ from moorage.model import fields, selectors
 from moorage.model.errors import Conflict, Denied, InvalidInput
 from moorage.model.fields import field, quote
 from moorage.model.node import Node, parts_of
-from moorage.model.records import Assignments, NodeState
+from moorage.model.records import Assignments
 from moorage.server.calls import ADMIN, OWNERS, READERS, Call, Reply, route
 from moorage.server.feed import OnNode
 from moorage.server.routes import paging
 from moorage.server.routes.workloads import MAX_WAIT, TENANT
 from moorage.server.tokens import CREDENTIAL_SECONDS
-
-
-def _shown(call: Call, node: NodeState) -> NodeInfo:
-    return NodeInfo(**structs.asdict(node), credential=call.term.tokens.credential(node.name))
 
 
 def _described(call: Call, given: dict[str, Any]) -> Node:
@@ -64,7 +60,7 @@ def put_node(call: Call) -> Reply:
     """Add a node, or describe one anew. `"heartbeat": false` is for a node that has no agent."""
     node = _described(call, call.body)
     known = node.name in call.term.state.engine.books
-    return Reply(_shown(call, call.fleet.put_node(node)), 200 if known else 201)
+    return Reply(call.shown(call.fleet.put_node(node)), 200 if known else 201)
 
 
 @route("POST /v1/nodes/{name}/join", ("join", "node"), NodeInfo, body=Joining, remembered=False)
@@ -94,7 +90,7 @@ def join(call: Call) -> NodeInfo:
         node=node.name,
         expires_at=expires_at,
     )
-    return _shown(call, joined)
+    return call.shown(joined)
 
 
 @route("GET /v1/nodes", READERS, Page[NodeInfo], query=TENANT | paging.PAGED | {"selector": str})
@@ -105,15 +101,13 @@ def nodes(call: Call) -> Page[NodeInfo]:
     wanted = (
         b for b in books if tenant in (None, b.machine.tenant) and among.matches(b.machine.labels)
     )
-    return paging.page(
-        call, wanted, lambda book: book.name, lambda book: _shown(call, book.state())
-    )
+    return paging.page(call, wanted, lambda book: book.name, lambda book: call.shown(book.state()))
 
 
 @route("GET /v1/nodes/{name}", READERS, NodeInfo)
 def node(call: Call) -> NodeInfo:
     """Show a node and its books."""
-    return _shown(call, call.fleet.node(call.node()))
+    return call.shown(call.fleet.node(call.node()))
 
 
 @route("DELETE /v1/nodes/{name}", OWNERS, None, query={"force": bool}, statuses=(204,))
@@ -131,7 +125,7 @@ def remove_node(call: Call) -> None:
 @route("POST /v1/nodes/{name}/report", OWNERS, NodeInfo, body=News)
 def report(call: Call) -> NodeInfo:
     """Give news of a node that has no agent."""
-    return _shown(call, call.fleet.report(call.node(), **structs.asdict(call.body)))
+    return call.shown(call.fleet.report(call.node(), **structs.asdict(call.body)))
 
 
 @route(
@@ -174,8 +168,8 @@ def _for_caller(call: Call, answer: Assignments) -> Assignments:
 @route("POST /v1/nodes/{name}/fence", ADMIN, NodeInfo)
 def fence(call: Call) -> NodeInfo:
     """Give your word that a machine is really off. It is recorded with your token's name."""
-    return _shown(
-        call, call.fleet.fence(call.node(), by=f"{call.caller.name[:200]} ({call.caller.id})")
+    return call.shown(
+        call.fleet.fence(call.node(), by=f"{call.caller.name[:200]} ({call.caller.id})")
     )
 
 

@@ -6,7 +6,7 @@ from moorage.fleet.questions import needs_rehearsal
 from moorage.formats.bodies import Count, Gang
 from moorage.model.records import Demand, Explanation, Placement, Ranked, Summary
 from moorage.model.workload import Workload
-from moorage.server.calls import READERS, Call, Reply, route
+from moorage.server.calls import READERS, Call, route
 from moorage.server.routes.workloads import TENANT, batch, described
 
 MOST_REHEARSED = 2_000  # every other caller waits while copies are tried one by one
@@ -61,6 +61,8 @@ def waiting(call: Call) -> list[Demand]:
 
 
 @route("GET /v1/summary", READERS, Summary, query=TENANT)
-def summary(call: Call) -> Reply:
+def summary(call: Call) -> Summary:
     """Counts by state, and totals."""
-    return Reply(call.fleet.summary(tenant=call.tenant), verify=bool(call.term.state.held))
+    counts = call.fleet.summary(tenant=call.tenant)
+    call.verify = counts.drains["drained"] > 0
+    return counts
