@@ -39,10 +39,13 @@ def _check_lifecycle(state, placements):
             assert any(
                 id == each.id and at <= timers.due_at(each) for at, id, *_ in state.timers.heap
             )
-        assert (each.state == "lost") == (each.was is not None)
+        assert each.state == "stopping" or (each.state == "lost") == (each.was is not None)
     assert {tenant: +amounts for tenant, amounts in state.quotas.held.items()} == held
     assert state.held.keys() == {name for name, book in books.items() if book.holds}
     assert state.heard.keys() == {n for n, b in books.items() if b.heartbeat and b.status != "down"}
+    assert state.stuck.keys() <= state.held.keys()
+    assert state.failed_on.keys() <= {each.id for each in placements}
+    assert state.heads.keys() <= state.queue.slot_of.keys()
     assert list(state.heard.values()) == sorted(state.heard.values())
     for waiter in state.queue:
         assert state.queue.wavered or placing.attempt(state, waiter.request, 0) is None, waiter

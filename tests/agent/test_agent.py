@@ -14,7 +14,7 @@ cd "$(dirname "$0")"
 echo "$1 $MOORAGE_WORKLOAD" >> calls
 [ -e "fail-$1" ] && exit 1
 case $1 in
-  start) cat > stdin; env > env; touch "there/$MOORAGE_HANDLE" ;;
+  start) while [ -e slow ]; do sleep 0.1; done; cat > stdin; env > env; touch "there/$MOORAGE_HANDLE" ;;
   stop) rm -f "there/$MOORAGE_HANDLE" ;;
   list) ls there ;;
 esac
@@ -129,6 +129,29 @@ def test_an_agent_with_no_commands_reports_the_machine_until_it_is_revoked(serve
     server.admin.revoke_token(node.credential.id)
     assert process.process.wait(10) == 2
     assert "no longer good" in process.log.read_text()
+    agent(
+        server,
+        server.admin.create_token("join", tenant="acme", name="acme.box").secret,
+        "--name=box",
+    )
+    assert eventually(lambda: server.admin.node("acme.box").credential).id != node.credential.id
+
+
+def test_a_start_that_outlives_its_agent_still_blocks_a_drain(
+    server, running, start_agent, tmp_path
+):
+    (tmp_path / "slow").touch()
+    try:
+        server.admin.place(Workload("w"))
+        eventually(lambda: '"moorage-' in (tmp_path / "state" / "n.json").read_text())
+        running.kill()
+        server.admin.drain("n", deadline=0)
+        start_agent("")
+        eventually(lambda: [each.name for each in server.admin.drain_status("n").blockers] == ["w"])
+    finally:
+        (tmp_path / "slow").unlink()
+    eventually(lambda: server.admin.drain_status("n").state == "drained")
+    assert not list((tmp_path / "there").iterdir())
 
 
 def test_the_sandbox_example():

@@ -153,3 +153,58 @@ def test_a_rolling_drain_counts_nodes_that_are_out_for_any_reason():
         fleet.undrain(name, owner="upgrade")
         story.append(in_service(fleet))
     assert (story, fleet.rollouts()) == (["ac", "ac", "ab", "abc"], [])
+
+
+def test_what_an_agent_last_listed_blocks_until_a_list_leaves_it_out(fleet, clock):
+    run(fleet, "job", ttl=5)
+    fleet.drain("a")
+    fleet.heartbeat("a", workloads=["job"], seen=fleet.last_change)
+    clock.now += 5
+    fleet.tick()
+    assert (fleet.placement("job").state, fleet.drain_status("a").state) == ("ended", "draining")
+
+
+def test_a_lease_that_ends_after_a_missed_beat_keeps_its_room_until_the_next(fleet, clock):
+    run(fleet, "job", ttl=25)
+    fleet.drain("a")
+    for _ in range(5):
+        clock.now += 5
+        fleet.tick()
+    assert fleet.drain_status("a").state == "draining"
+    fleet.heartbeat("a")
+    assert fleet.drain_status("a").state == "drained"
+
+
+def test_a_list_cannot_end_what_another_runtime_may_still_be_starting(fleet):
+    fleet.place(Workload("booting"))
+    fleet.drain("a", deadline=0)
+    fleet.heartbeat("a", workloads=[], seen=fleet.last_change)
+    assert fleet.placement("booting").state == "stopping"
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        lambda f, name: f.report("b", status="down"),
+        lambda f, name: f.release(name, cause="failed"),
+        lambda f, name: (f.fence("a"), f.drain("b")),
+    ],
+)
+def test_a_replacement_that_comes_to_nothing_is_made_on_another_node(fleet, mishap):
+    fleet.put_node(Node("c", cpu=4))
+    run(fleet, "web", movable=True)
+    fleet.drain("a")
+    mishap(fleet, fleet.placement("web").replaced_by)
+    fleet.tick()
+    assert [each.state for each in fleet.placements() if each.node == "c"] == ["reserved"]
+
+
+def test_a_drain_gets_freed_room_before_the_queue(fleet):
+    run(fleet, "web", cpu=4, movable=True), run(fleet, "other", cpu=4)
+    fleet.place(Workload("waiter", cpu=4, wait=True))
+    fleet.drain("a")
+    fleet.release("other")
+    assert (bool(fleet.placement("web").replaced_by), fleet.placement("waiter").state) == (
+        True,
+        "queued",
+    )

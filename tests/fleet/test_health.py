@@ -1,6 +1,6 @@
 import pytest
 
-from moorage import Fleet, Node, Workload
+from moorage import Fleet, InvalidInput, Node, Workload
 
 
 def running_fleet(clock, size, **fields):
@@ -111,7 +111,7 @@ def test_a_report_settles_what_was_lost_and_shows_orphans(clock):
     fleet.heartbeat("n0", workloads=["asleep", "stranger"], seen=seen)
     assert [(p.workload, p.state) for p in fleet.placements()] == [
         ("asleep", "paused"),
-        ("newer", "running"),
+        ("newer", "lost"),
     ]
     assert (fleet.placement("n0").cause, fleet.node("n0").orphans) == ("failed", ("stranger",))
 
@@ -129,3 +129,23 @@ def test_a_heartbeat_that_changes_little_leaves_no_record(clock):
     assert (fleet.last_change, fleet.node("n0").untracked) == (before, {"memory": 100 * 2**20})
     fleet.heartbeat("n0", used={"memory": "1Gi"})
     assert fleet.last_change == before + 1
+
+
+def test_nodes_that_are_down_already_do_not_dilute_the_brake(clock):
+    fleet = running_fleet(clock, 12)
+    for i in range(6):
+        fleet.fence(f"n{i}")
+    wait(fleet, clock, 200)
+    assert states(fleet).split() == ["running"] * 6
+
+
+def test_a_grace_too_short_for_the_brake_is_refused():
+    with pytest.raises(InvalidInput, match="down_after: must be at least five"):
+        Fleet(heartbeat_interval=60, down_after=120)
+
+
+def test_a_stranger_with_a_workloads_name_does_not_pass_for_it(clock):
+    fleet = running_fleet(clock, 1, agent="runs")
+    fleet.place(Workload("redis"))
+    fleet.heartbeat("n0", workloads=["redis"])
+    assert (fleet.placement("redis").state, fleet.node("n0").orphans) == ("reserved", ("redis",))

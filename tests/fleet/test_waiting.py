@@ -98,3 +98,33 @@ def test_a_caller_can_block_until_it_is_placed():
     assert fleet.wait("second", timeout=0.01).state == "queued"
     Timer(0.05, fleet.release, ["first"]).start()
     assert fleet.wait("second", timeout=30).state == "reserved"
+
+
+def test_a_head_that_is_stuck_for_good_does_not_leave_the_next_to_starve(clock):
+    fleet = Fleet([Node("cpu", cpu=4), Node("gpu", gpu=8)], clock=clock)
+    fleet.adopt(Workload("forever", cpu=1), "cpu")
+    fleet.place(waiter("stuck", cpu=4))
+    for second in range(400):
+        clock.now += 1
+        fleet.place(waiter(f"small{second}", gpu=1, ttl=20 + second % 7))
+        if second == 30:
+            fleet.place(waiter("big", gpu=8))
+        fleet.tick()
+    assert (fleet.placement("big").state, fleet.placement("stuck").state) == ("reserved", "queued")
+
+
+def test_a_share_that_is_over_its_quota_blocks_nobody(clock):
+    fleet = Fleet([Node("n", gpu=8, gpu_memory="80Gi")], clock=clock)
+    fleet.put_tenant("acme", quota={"gpu": 1})
+    fleet.place(Workload("a", gpu=0.8, tenant="acme"))
+    fleet.place(waiter("b", gpu_memory="40Gi", tenant="acme"))
+    clock.now += 61
+    fleet.tick()
+    assert fleet.summary().set_aside == ()
+
+
+def test_a_waiter_is_placed_when_the_neighbour_that_it_needs_arrives():
+    fleet = Fleet([Node("n")])
+    fleet.place(waiter("follower", labels={"app": "x"}, affinity="!app"))
+    fleet.place(Workload("unlabelled"))
+    assert fleet.placement("follower").node == "n"

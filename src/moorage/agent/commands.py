@@ -10,10 +10,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from moorage.fleet.health import handle
+from moorage.fleet.heartbeats import handle
 from moorage.formats import wire
 from moorage.model.errors import InvalidInput, MoorageError
 from moorage.model.records import Placement
@@ -38,8 +39,8 @@ class Command:
             raise InvalidInput(f"{text!r} does not start with a program that can be run here")
         return cls(arguments, timeout)
 
-    def act_on(self, placement: Placement) -> None:
-        self._run(environment(placement), wire.encode(placement), sys.stderr.fileno())
+    def act_on(self, placement: Placement, on_spawn: Callable[[int], None] | None = None) -> None:
+        self._run(environment(placement), wire.encode(placement), sys.stderr.fileno(), on_spawn)
 
     def lines(self) -> list[str]:
         # Files and not pipes: a daemon that the command leaves behind would hold a pipe open.
@@ -52,7 +53,13 @@ class Command:
                 if line.strip()
             ]
 
-    def _run(self, variables: dict[str, str], given: bytes, output: int) -> None:
+    def _run(
+        self,
+        variables: dict[str, str],
+        given: bytes,
+        output: int,
+        on_spawn: Callable[[int], None] | None = None,
+    ) -> None:
         inherited = {
             key: value for key, value in os.environ.items() if not key.startswith("MOORAGE_")
         }
@@ -70,6 +77,8 @@ class Command:
                 )
         except OSError as error:
             raise CommandFailed(f"{self.arguments[0]} could not be run: {error}") from None
+        if on_spawn is not None:
+            on_spawn(process.pid)
         try:
             status = process.wait(self.timeout)
         except subprocess.TimeoutExpired:

@@ -1,6 +1,5 @@
 """An agent's life: join, then list, report and act, whether or not the server is there."""
 
-import json
 import random
 import time
 from collections.abc import Collection, Mapping
@@ -11,11 +10,10 @@ import structlog
 
 from moorage.agent.commands import Command, CommandFailed
 from moorage.agent.machine import Machine
+from moorage.agent.memory import Memory
 from moorage.agent.runner import Runner
 from moorage.client import Client
-from moorage.formats import disk
 from moorage.model import fields, limits
-from moorage.model.access import new_secret
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
 from moorage.model.node import Node
 
@@ -38,14 +36,14 @@ class Agent:
         self._join_token = join_token
         # A share that was set apart by hand is not the whole machine, whose use says nothing of it.
         self._overridden = overridden
-        self._credential = _credential(state / f"{node.name}.json")
-        self._client = Client(token=self._credential, retry_for=0)
+        self._memory = Memory(state / f"{node.name}.json")
+        self._client = Client(token=self._memory.credential, retry_for=0)
         self._name = ""  # as the server has it, once we have joined
         self._seen = 0
         self._interval = 2.0
         self._trouble = ""
         self._wake = Event()
-        self._runner = Runner(commands, self._wake.set)
+        self._runner = Runner(commands, self._memory, self._wake.set)
 
     def run(self) -> None:
         if "start" in self._commands:
@@ -63,7 +61,8 @@ class Agent:
             except Denied:
                 if self._name:  # revoked, or the node was removed: joining again would undo that
                     raise Denied(
-                        "this node's credential is no longer good; join again with a token"
+                        "this node's credential is no longer good; "
+                        "to join again, use a join token that is named after the node"
                     ) from None
                 raise
             # Always early, so that a beat is never missed, and never in step with other agents.
@@ -72,14 +71,18 @@ class Agent:
     def _join(self) -> str:
         """Our own credential describes the node anew. Failing that, the join token makes it good."""
         try:
-            joined = self._client.join(self._node, self._credential)
+            joined = self._client.join(self._node, self._memory.credential)
         except Denied as error:
             if self._join_token is None:
                 raise Denied(
                     f"{error}; to join, give a token from: moorage token create join"
                 ) from None
+            self._memory.credential_refused()
+            self._client.close()
+            self._client = Client(token=self._memory.credential, retry_for=0)
             with Client(token=self._join_token, retry_for=0) as joiner:
-                joined = joiner.join(self._node, self._credential)
+                joined = joiner.join(self._node, self._memory.credential)
+        self._memory.credential_accepted()
         log.info("joined", node=joined.name, credential=joined.credential and joined.credential.id)
         return joined.name
 
@@ -130,16 +133,3 @@ class Agent:
         elif self._trouble and not trouble:
             log.info("the server is back")
         self._trouble = trouble
-
-
-def _credential(path: Path) -> str:
-    """Made and saved before the server hears of it, so that no lost answer can lock the node out."""
-    try:
-        if not path.exists():
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            disk.write_whole(path, json.dumps({"credential": new_secret()}).encode(), private=True)
-        return str(json.loads(path.read_text())["credential"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InvalidInput(
-            f"{path}: cannot hold the node's credential: {error}; check --state"
-        ) from None

@@ -6,12 +6,14 @@ the books do not know of: those are orphans, for a person to judge.
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from threading import Lock, Thread
 
 import structlog
 
 from moorage.agent.commands import Command, CommandFailed
-from moorage.fleet.health import handle
+from moorage.agent.memory import Memory
+from moorage.fleet.heartbeats import handle
 from moorage.model.records import Placement
 
 MOST_AT_ONCE = 16
@@ -21,8 +23,10 @@ log = structlog.get_logger()
 
 
 class Runner:
-    def __init__(self, commands: Mapping[str, Command], on_done: Callable[[], None]) -> None:
-        self._commands, self._on_done = commands, on_done
+    def __init__(
+        self, commands: Mapping[str, Command], memory: Memory, on_done: Callable[[], None]
+    ) -> None:
+        self._commands, self._memory, self._on_done = commands, memory, on_done
         self._lock = Lock()
         self._busy: dict[str, str] = {}  # the verb under way, by handle
         self._last: dict[str, tuple[str, float]] = {}  # the last verb that was tried, and when
@@ -32,10 +36,8 @@ class Runner:
     def starting(self) -> list[str]:
         """Read this before listing: a start that ends between the two is then in one or the other."""
         with self._lock:
-            return [
-                *self._deferred,
-                *(name for name, verb in self._busy.items() if verb == "start"),
-            ]
+            own = [name for name, verb in self._busy.items() if verb == "start"]
+            return [*own, *self._deferred, *self._memory.inherited_starts()]
 
     def reconcile(
         self, placements: Iterable[Placement], there: Collection[str], starting: Collection[str]
@@ -76,7 +78,9 @@ class Runner:
     def _run(self, verb: str, name: str, placement: Placement) -> None:
         failure = None
         try:
-            self._commands[verb].act_on(placement)
+            self._commands[verb].act_on(
+                placement, partial(self._memory.note_start, name) if verb == "start" else None
+            )
             log.info(verb, workload=placement.workload, handle=name)
         except CommandFailed as error:
             failure = error

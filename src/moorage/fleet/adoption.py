@@ -25,7 +25,7 @@ def adopt(
     if None not in (shape.tenant, book.machine.tenant) and shape.tenant != book.machine.tenant:
         raise Conflict(f"{quote(node)} is dedicated to another tenant than {quote(shape.tenant)}")
     placing.check_size(state, 1)
-    state.engine.columns.check_room_for(shape.request)
+    state.engine.check_room_for(shape.request)
     count, each = _gpu_request(book, shape, share)
     devices = field("gpus", _devices, book, gpus, count, each)
     id, now, life = state.next_id(), state.timing.clock(), shape.life

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
-from moorage.fleet import health, lifecycle, placing
+from moorage.fleet import lifecycle, placing
 from moorage.fleet.state import FleetState
 from moorage.model import limits
 from moorage.model.drains import UNBOUNDED, Blocker, DrainStatus, Hold
@@ -34,7 +34,8 @@ def undrain(state: FleetState, book: Book, owner: str, force: bool) -> None:
         state, book, (each for each in book.holds if each.owner != owner and not force), "lifted"
     )
     if not book.holds and state.held.pop(book.name, None) is not None:
-        for placement in health.current(book):
+        state.stuck.pop(book.name, None)
+        for placement in book.in_turn():
             replacement = lifecycle.pending_replacement(state, placement)
             if replacement is not None and placement.state != "stopping":
                 lifecycle.ask_to_stop(state, replacement, "cancelled")
@@ -51,18 +52,19 @@ def press(state: FleetState, book: Book) -> None:
     """Do what a held node's drain calls for now. This also runs at each tick."""
     now = state.timing.clock()
     overdue = any(hold.deadline is not None and hold.deadline <= now for hold in book.holds)
-    for placement in health.current(book):
-        if placement.replaces and placement.state == "reserved":
+    state.stuck.pop(book.name, None)
+    for placement in book.in_turn():
+        original = lifecycle.original_of(state, placement)
+        if original and original.state != "stopping" and placement.state == "reserved":
             lifecycle.ask_to_stop(state, placement, "cancelled")  # its original gets another
             continue
-        if _wants_replacement(placement) and isinstance(
-            new := _stand_in(state, placement), Placement
-        ):
-            state.charge(new)
-            placing.commit(state, new, "replacing")
-            placement = lifecycle.change(state, placement, "replacing", replaced_by=new.workload)
+        pending = lifecycle.pending_replacement(state, placement)
+        if pending and pending.was == "reserved":  # lost before it ran
+            lifecycle.ask_to_stop(state, pending, "cancelled")
+        if _wants_replacement(book.placements[placement.id]):
+            _replace(state, book.placements[placement.id])
         if overdue:
-            lifecycle.ask_to_stop(state, placement, "deadline")
+            lifecycle.ask_to_stop(state, book.placements[placement.id], "deadline")
 
 
 def _wants_replacement(placement: Placement) -> bool:
@@ -70,25 +72,26 @@ def _wants_replacement(placement: Placement) -> bool:
     return movable and placement.replaced_by is None and placement.state != "stopping"
 
 
-def _stand_in(state: FleetState, original: Placement) -> Placement | Refusal:
-    """A replacement that is not yet booked, or why there is none.
+def _replace(state: FleetState, original: Placement) -> None:
+    new = _stand_in(state, original)
+    if isinstance(new, Refusal):
+        state.stuck[original.node or ""] = None
+        return
+    new = structs.replace(new, replaces=original.workload)
+    state.charge(new)
+    placing.commit(state, new, "replacing")
+    lifecycle.change(state, original, "replacing", replaced_by=new.workload)
 
-    The original is about to leave, so it counts neither in the rules nor in the quota.
-    """
+
+def _stand_in(state: FleetState, original: Placement) -> Placement | Refusal:
+    """A replacement that is not yet booked, or why there is none."""
     stem = re.sub(r"~\d+$", "", original.workload)[: limits.NAME - 20]
     number = state.next_id()
     while (original.tenant, f"{stem}~{number}") in state.placements:
         number += 1
-    state.refund(original)
-    try:
-        new = placing.attempt(
-            state, original.request.named(f"{stem}~{number}"), state.next_id(), quota=False
-        )
-        if new is None:
-            return placing.refusal(state, original.request, quota=False)
-    finally:
-        state.charge(original)
-    return structs.replace(new, replaces=original.workload)
+    books = state.engine.books
+    tried = [books[name].row for name in state.failed_on.get(original.id, ()) if name in books]
+    return placing.successor(state, original, original.request.named(f"{stem}~{number}"), tried)
 
 
 def status(state: FleetState, book: Book) -> DrainStatus:
@@ -106,7 +109,7 @@ def status(state: FleetState, book: Book) -> DrainStatus:
 
 
 def in_the_books(state: FleetState, book: Book) -> Iterator[Blocker]:
-    for placement in health.current(book):
+    for placement in book.in_turn():
         reason = f"{placement.state} ({placement.cause})" if placement.cause else placement.state
         if placement.replaced_by and placement.state != "stopping":
             reason += f"; waits for its replacement {placement.replaced_by} to run"
@@ -123,16 +126,14 @@ def in_the_books(state: FleetState, book: Book) -> Iterator[Blocker]:
 
 
 def known_to_the_agent(state: FleetState, book: Book) -> Iterator[Blocker]:
-    if book.agent == "none":
-        return
     for orphan in book.orphans:
         yield Blocker(source="agent", name=orphan, reason="runs there, and is not in the books")
+    if book.agent == "none":
+        return
     if book.status != "ready" or book.missed_beats:
         yield Blocker(source="agent", name=book.name, reason="is silent; fence it if it is off")
     elif book.holds and state.listed.get(book.name, -1) < state.held[book.name]:
-        yield Blocker(
-            source="agent", name=book.name, reason="has not listed its workloads since the hold"
-        )
+        yield Blocker(source="agent", name=book.name, reason="has yet to confirm what is there")
 
 
 def pick(state: FleetState, count: int, selector: Selector, tenant: str | None) -> list[str]:

@@ -9,6 +9,7 @@ from moorage.fleet import (
     adoption,
     drains,
     health,
+    heartbeats,
     lifecycle,
     nodes,
     passage,
@@ -70,7 +71,7 @@ class Fleet:
         admission: Mapping[str, Admission] | None = None,
         history: int = 10_000,
         heartbeat_interval: Duration = 10,
-        down_after: Duration = 120,
+        down_after: Duration | None = None,
         queue_patience: Duration = 60,
         keep_ended: Duration = 300,
         clock: Callable[[], float] | None = None,
@@ -84,6 +85,7 @@ class Fleet:
             admission=admission,
         )
         chosen = settings.default_strategy if strategy is None else strategy
+        interval = field("heartbeat_interval", life.duration, heartbeat_interval)
         joining = fields.listed("nodes", nodes)
         self._state = FleetState(
             Engine(settings, field("strategy", strategies.strategy, chosen)),
@@ -91,8 +93,8 @@ class Fleet:
             Timing(
                 clock=clock or time.time,
                 monotonic=monotonic or clock or time.monotonic,
-                heartbeat_interval=field("heartbeat_interval", life.duration, heartbeat_interval),
-                down_after=field("down_after", life.duration, down_after),
+                heartbeat_interval=interval,
+                down_after=field("down_after", health.down_after, down_after, interval),
                 queue_patience=field("queue_patience", life.duration, queue_patience),
                 keep_ended=field("keep_ended", life.duration, keep_ended),
             ),
@@ -310,7 +312,7 @@ class Fleet:
         with self._command as state:
             book = state.node(name)
             field("used", check_declared, book.machine, news.used or {})
-            return health.heartbeat(state, book, news, listing, under_way, seen)
+            return heartbeats.heartbeat(state, book, news, listing, under_way, seen)
 
     def fence(self, name: str, *, by: str = "admin") -> NodeState:
         """Give your word that a machine is really off. All its workloads end."""

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from moorage.fleet import placing
 from moorage.fleet.state import FleetState
-from moorage.model.errors import Conflict, Unplaceable
+from moorage.model.errors import Conflict, Refusal, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.records import Placement, State
 from moorage.model.workload import shape_of
@@ -64,7 +64,7 @@ def confirm(state: FleetState, old: Placement) -> Placement:
         expires_at=life.ttl and now + life.ttl,
         deadline=old.deadline or (life.time_limit and now + life.time_limit),
     )
-    if original := _original_of(state, new):
+    if original := original_of(state, new):
         ask_to_stop(state, original, "replaced")
     return new
 
@@ -99,13 +99,9 @@ def resume(state: FleetState, old: Placement, elsewhere: bool) -> Placement:
 
 def _move(state: FleetState, old: Placement) -> Placement:
     """End a paused workload's placement and give it a new one, or leave it as it was."""
-    state.refund(old)  # so that it does not stand in its own way, as by its anti-affinity
-    try:
-        new = placing.attempt(state, old.request, 0, quota=False)
-        if new is None:
-            raise Unplaceable(placing.refusal(state, old.request, quota=False))
-    finally:
-        state.charge(old)
+    new = placing.successor(state, old, old.request)
+    if isinstance(new, Refusal):
+        raise Unplaceable(new)
     end(state, old, "moved")
     to_start = state.engine.book_of(new).agent == "runs"
     id = state.next_id()
@@ -133,7 +129,7 @@ def ask_to_stop(state: FleetState, old: Placement, cause: str) -> Placement:
         "stopped",
         state="stopping",
         cause=cause,
-        was=None,
+        was="reserved" if "reserved" in (old.state, old.was) else None,
         expires_at=None,
         deadline=None,
     )
@@ -153,7 +149,7 @@ def run_out(state: FleetState, old: Placement, now: float) -> None:
     book = state.engine.book_of(old)
     if old.expires_at is None or old.expires_at > now:
         ask_to_stop(state, old, "time_limit")
-    elif book.status != "ready":  # its holder may only be cut off, and it may still run
+    elif book.status != "ready" or (book.heartbeat and book.missed_beats):  # perhaps only cut off
         ask_to_stop(state, old, "expired")
     else:
         release(state, old, "expired")
@@ -163,6 +159,8 @@ def end(state: FleetState, old: Placement, cause: str) -> Placement:
     """Every way of ending comes through here."""
     if old.node is not None:
         state.refund(old)
+        state.listed.pop(old.node, None)  # the agent's last list may have had it
+        state.failed_on.pop(old.id, None)
         state.queue.wake(state.engine.book_of(old), old.tenant)
     ended = structs.replace(
         old, state="ended", cause=cause, since=state.timing.clock(), was=None, expires_at=None
@@ -175,14 +173,15 @@ def end(state: FleetState, old: Placement, cause: str) -> Placement:
 
 def _unlink(state: FleetState, leaving: Placement, *, wanted: bool) -> None:
     """Mend a replacement that is under way. `wanted` is whether its owner still wants it to run."""
-    if (original := _original_of(state, leaving)) and original.state != "stopping":
+    if (original := original_of(state, leaving)) and original.state != "stopping":
+        state.failed_on.setdefault(original.id, set()).add(leaving.node or "")
         change(state, original, "replacement_ended", replaced_by=None)
     replacement = pending_replacement(state, leaving)
     if replacement is not None and not wanted:
         ask_to_stop(state, replacement, "cancelled")
 
 
-def _original_of(state: FleetState, replacement: Placement) -> Placement | None:
+def original_of(state: FleetState, replacement: Placement) -> Placement | None:
     original = state.placements.get((replacement.tenant, replacement.replaces or ""))
     return original if original and original.replaced_by == replacement.workload else None
 

@@ -17,7 +17,7 @@ from moorage.placement.book import Book
 def put(state: FleetState, node: Node) -> NodeState:
     machine, news = parts_of(node)
     engine = state.engine
-    engine.columns.check_room_for(machine.capacity)
+    engine.check_room_for(machine.capacity)
     book = engine.books.get(node.name)
     if book is None:
         if len(engine.books) >= limits.NODES:
@@ -48,7 +48,7 @@ def _check_handover(book: Book, machine: Machine) -> None:
 
 def _recharge_gpu_memory(state: FleetState, book: Book) -> None:
     """On devices with less memory than was thought, the same bytes are a larger share."""
-    for old in health.current(book):
+    for old in book.in_turn():
         wanted = shape_of(old.request).gpu_memory
         if wanted and book.machine.gpu_memory and book.gpu_share(wanted) > old.gpu_share:
             new = structs.replace(old, gpu_share=min(book.gpu_share(wanted), MOST_OVERBOOKED))
@@ -60,11 +60,11 @@ def _recharge_gpu_memory(state: FleetState, book: Book) -> None:
 def remove(state: FleetState, book: Book, force: bool) -> None:
     if book.placements and not force:
         raise Conflict(f"{quote(book.name)} holds {_names(book)}; release them, or force it")
-    for placement in health.current(book):
+    for placement in book.in_turn():
         lifecycle.end(state, placement, "failed")
     state.engine.leave(book)
     state.record_node(book, "removed")
-    for index in (state.heard, state.listed, state.held, state.told_untracked):
+    for index in (state.heard, state.listed, state.held, state.stuck, state.told_untracked):
         index.pop(book.name, None)
     state.queue.wake_for_node(None)
 

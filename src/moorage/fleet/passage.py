@@ -1,6 +1,6 @@
 """What happens because time has passed, or because a command has made room."""
 
-from moorage.fleet import drains, health, lifecycle, rollouts, waiting
+from moorage.fleet import drains, heads, health, lifecycle, rollouts, waiting
 from moorage.fleet.state import FleetState
 from moorage.model.errors import Conflict
 
@@ -34,7 +34,7 @@ class Command:
         state = self._state
         try:
             if state.queue.stirred:
-                waiting.serve(state)
+                _share_out(state)
         finally:
             state.lock.release()
 
@@ -44,7 +44,14 @@ def _expire(state: FleetState) -> None:
     if state.timers.heap[0][0] <= now:
         for placement in state.timers.due(now):
             lifecycle.run_out(state, placement, now)
-        waiting.serve(state)
+        _share_out(state)
+
+
+def _share_out(state: FleetState) -> None:
+    """Drains that lack room take turns at it before the queue, which would otherwise take it all."""
+    if state.stuck and state.queue.roomier:
+        drains.press(state, state.engine.books[next(iter(state.stuck))])
+    waiting.serve(state)
 
 
 def tick(state: FleetState) -> None:
@@ -56,7 +63,7 @@ def tick(state: FleetState) -> None:
     while state.queue.wavered:
         state.queue.wake(state.queue.wavered.pop(), None)
     waiting.serve(state)
-    waiting.set_room_aside(state)
+    heads.set_room_aside(state)
     horizon = state.timing.clock() - state.timing.keep_ended
     while state.ended and (next(iter(state.ended.values())).since or 0) <= horizon:
         state.ended.popitem(last=False)

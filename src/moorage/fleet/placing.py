@@ -37,10 +37,10 @@ def place(state: FleetState, workload: Workload) -> Placement:
 
 
 def attempt(
-    state: FleetState, workload: Workload, id: int, *, quota: bool = True
+    state: FleetState, workload: Workload, id: int, *, quota: bool = True, avoid: Sequence[int] = ()
 ) -> Placement | None:
     """The placement that `workload` would get now, with its lease. This books nothing."""
-    book = state.engine.choose(workload)
+    book = state.engine.choose(workload, avoid)
     if book is None:
         return None
     placement = state.engine.seat(book, workload, id)
@@ -59,6 +59,26 @@ def refusal(state: FleetState, workload: Workload, *, quota: bool = True) -> Ref
     if quota and (over := state.quotas.refusal(workload, attempt(state, workload, 0, quota=False))):
         return over
     return refusals.refusal(workload.name, Funnel(state.engine, shape_of(workload)))
+
+
+def successor(
+    state: FleetState, leaving: Placement, workload: Workload, avoid: Sequence[int] = ()
+) -> Placement | Refusal:
+    """Where `workload` would go in place of `leaving`, which counts in neither rules nor quota.
+
+    The rows to `avoid` are taken only if no other will do. This books nothing.
+    """
+    state.refund(leaving)
+    try:
+        id = state.next_id()
+        found = attempt(state, workload, id, quota=False, avoid=avoid) if avoid else None
+        return (
+            found
+            or attempt(state, workload, id, quota=False)
+            or refusal(state, workload, quota=False)
+        )
+    finally:
+        state.charge(leaving)
 
 
 def commit(state: FleetState, placement: Placement, cause: str) -> Placement:

@@ -64,7 +64,7 @@ def capacity(state: FleetState, workload: Workload, limit: int | None) -> int | 
     bounds = [limit, *(left[resource] // needs[resource] for resource in left.keys() & needs)]
     if not needs_rehearsal(state, workload):
         survivors = Funnel(engine, shape).survivors
-        bounds.append(counting.copies(engine.columns, shape, survivors, engine.claim))
+        bounds.append(counting.copies(engine.columns, shape, survivors, engine.claims))
         return min((each for each in bounds if each is not None), default=None)
     most = min(MOST_REHEARSED + 1, limit or MOST_REHEARSED + 1)
     with placing.rehearsal(state, repeat(workload, most)) as charged:

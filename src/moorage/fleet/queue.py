@@ -36,6 +36,7 @@ class Queue:
     def __init__(self) -> None:
         self.columns = {name: np.zeros(0, _SLOT[name]) for name in _SLOT.names or ()}
         self.lengths: Counter[str | None] = Counter()  # by tenant
+        self.with_rules = 0  # waiters whose rules concern other workloads
         self.at: list[Placement | None] = []
         self.slot_of: dict[int, int] = {}  # by id
         self._spare: list[int] = []
@@ -58,6 +59,7 @@ class Queue:
         shape = shape_of(placement.request)
         self.at[slot] = placement
         self.lengths[placement.tenant] += 1
+        self.with_rules += bool(shape.terms)
         values = {
             "used": True,
             "rank": placement.id - (shape.life.priority << 48),
@@ -79,6 +81,7 @@ class Queue:
         self.at[slot] = None
         self.columns["used"][slot] = self.columns["picky"][slot] = False
         self._spare.append(slot)
+        self.with_rules -= bool(shape_of(placement.request).terms)
         self.lengths[placement.tenant] -= 1
         if not self.lengths[placement.tenant]:
             del self.lengths[placement.tenant]

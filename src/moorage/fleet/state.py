@@ -17,8 +17,9 @@ from moorage.model.drains import Blocker, Rollout
 from moorage.model.errors import NotFound, Superseded
 from moorage.model.fields import quote
 from moorage.model.records import NodeState, Placement
-from moorage.model.workload import Key, shape_of
+from moorage.model.workload import Key
 from moorage.placement.book import Book
+from moorage.placement.claim import Claim
 from moorage.placement.engine import Engine
 
 MOST_ENDED = 10_000
@@ -43,9 +44,9 @@ class Timing:
 
 @dataclass
 class Head:
-    """The queued workload that room is set aside for."""
+    """A queued workload that room is set aside for."""
 
-    id: int
+    claim: Claim
     since: float
     rounds: int = 0
     tried: set[str] = field(default_factory=set)
@@ -78,7 +79,11 @@ class FleetState:
         self.listed: dict[str, int] = {}  # the change as of which an agent last listed its node
         self.told_untracked: dict[str, Mapping[str, int]] = {}  # as the journal last had it
         self.braked: set[str | None] = set()
-        self.head: Head | None = None
+        self.heads: dict[int, Head] = {}  # by id
+        self.stuck: dict[str, None] = {}  # held nodes with a workload that has nowhere to go
+        self.failed_on: dict[
+            int, set[str]
+        ] = {}  # by a workload's id, where replacements came to nothing
 
     # Finding
 
@@ -133,7 +138,7 @@ class FleetState:
         elif before.state == "queued":
             self.queue.remove(before)
             self.dequeued.notify_all()
-            if self.head is not None and self.head.id == before.id:  # room was set aside for it
+            if before.id in self.heads:  # room was set aside for it
                 self.queue.stirred.add(before.tenant)
         if placement.state == "ended":
             self.placements.pop(key, None)
@@ -146,7 +151,7 @@ class FleetState:
             self.queue.add(placement)
         elif placement.expires_at is not None or placement.deadline is not None:
             self.timers.watch(placement, before)
-        if self.queue.slot_of and shape_of(placement.request).labels:  # another may be affine to it
+        if self.queue.with_rules:  # a waiter may be affine to it, or spread against it
             self.queue.wake(None, placement.tenant)
 
     def record_node(self, book: Book, cause: str) -> NodeState:

@@ -23,7 +23,7 @@ def summary(state: FleetState, tenant: str | None) -> Summary:
         for resource, amount in book.allocatable.items():
             allocatable[resource] = allocatable.get(resource, 0) + max(amount, 0)
             charged[resource] = charged.get(resource, 0) + amount - book.free[resource]
-    claimed = engine.claim.books if engine.claim else []
+    claimed = [book for claim in engine.claims for book in claim.books]
     return Summary(
         nodes={status: statuses[status] for status in get_args(Status)},
         drains={"draining": draining["draining"], "drained": draining["drained"]},

@@ -8,7 +8,7 @@ A `Book` is the truth. `Columns` mirrors all of them, so that they can be search
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from moorage.model import node as nodes
 from moorage.model.drains import Hold
@@ -67,6 +67,12 @@ class Book:
     @property
     def device_count(self) -> int:
         return self.machine.capacity.get("gpu", 0) // DEVICE
+
+    def in_turn(self) -> Iterator[Placement]:
+        """Its placements, oldest first, each as it is when its turn comes: one may change the next."""
+        for id in sorted(self.placements):
+            if id in self.placements:
+                yield self.placements[id]
 
     def add(self, placement: Placement) -> None:
         self.placements[placement.id] = placement

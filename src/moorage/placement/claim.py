@@ -1,7 +1,8 @@
 """Room that is set aside on a few nodes, so that it builds up for the head of the queue."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from moorage.model.workload import Shape
 from moorage.placement import filters
@@ -17,24 +18,7 @@ class Claim:
     shape: Shape
     books: list[Book] = field(default_factory=list)
 
-    def barred_rows(self, columns: Columns, other: Shape) -> tuple[int, ...]:
-        if self._yields_to(other):
-            return ()
-        return tuple(book.row for book in self.books if self._is_hindered(columns, book, other))
-
-    def free_for(self, columns: Columns, other: Shape) -> Mapping[str, Ints]:
-        """`columns.free`, less what is set aside from `other`."""
-        free = dict(columns.free)
-        if not self._yields_to(other):
-            for resource in self.shape.request.keys() & free.keys():
-                free[resource] = free[resource].copy()
-                free[resource][[book.row for book in self.books]] -= self.shape.request[resource]
-        return free
-
-    def _yields_to(self, other: Shape) -> bool:
-        return other.life.priority > self.shape.life.priority or other == self.shape
-
-    def _is_hindered(self, columns: Columns, book: Book, other: Shape) -> bool:
+    def is_hindered(self, columns: Columns, book: Book, other: Shape) -> bool:
         ours, theirs = filters.needs(self.shape), filters.needs(other)
         # Which devices will come free is not known, so none goes to another.
         if _wants_gpu(ours) and _wants_gpu(theirs):
@@ -48,6 +32,28 @@ class Claim:
             for resource in ours.keys() & theirs.keys()
             if columns.room.get(resource) is columns.free.get(resource)
         )
+
+
+def barred_rows(claims: Sequence[Claim], columns: Columns, other: Shape) -> list[int]:
+    binding = _binding(claims, other)
+    return [book.row for c in binding for book in c.books if c.is_hindered(columns, book, other)]
+
+
+def free_for(claims: Sequence[Claim], columns: Columns, other: Shape) -> Mapping[str, Ints]:
+    """`columns.free`, less what is set aside from `other`."""
+    free = dict(columns.free)
+    for claim in _binding(claims, other):
+        for resource in claim.shape.request.keys() & free.keys():
+            free[resource] = free[resource].copy()
+            free[resource][[book.row for book in claim.books]] -= claim.shape.request[resource]
+    return free
+
+
+def _binding(claims: Sequence[Claim], other: Shape) -> Iterator[Claim]:
+    """Claims are in the queue's order, and a head is bound only by those before its own."""
+    for claim in takewhile(lambda each: each.shape != other, claims):
+        if other.life.priority <= claim.shape.life.priority:
+            yield claim
 
 
 def _wants_gpu(needs: Mapping[str, int]) -> bool:

@@ -18,8 +18,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 
-from moorage.model import limits
-from moorage.model.errors import InvalidInput
 from moorage.model.profiles import Profile
 from moorage.model.quantities import DEVICE, STANDARD
 from moorage.model.workload import Shape
@@ -68,12 +66,6 @@ class Columns:
 
     def _ints(self) -> Ints:
         return np.zeros(self.width, np.int64)
-
-    def check_room_for(self, resources: Iterable[str]) -> None:
-        if len(self.free.keys() | resources) > limits.RESOURCES:
-            raise InvalidInput(
-                f"a fleet is limited to {limits.RESOURCES} kinds of resource", ("extended",)
-            )
 
     def track(self, resources: Iterable[str]) -> None:
         """Make sure that each resource has its columns. A node without it has 0 in them all."""

@@ -1,6 +1,6 @@
 """How many more of a shape fit, and how much free room no request can use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -8,14 +8,14 @@ from moorage.model.quantities import DEVICE
 from moorage.model.workload import Shape
 from moorage.placement import filters
 from moorage.placement.arrays import ALL, Ints, Mask
-from moorage.placement.claim import Claim
+from moorage.placement.claim import Claim, free_for
 from moorage.placement.columns import ENDLESS, Columns
 
 
-def copies(columns: Columns, shape: Shape, fitting: Mask, claim: Claim | None) -> int | None:
+def copies(columns: Columns, shape: Shape, fitting: Mask, claims: Sequence[Claim]) -> int | None:
     """How many of `shape` the `fitting` nodes hold, one after another. None if there is no end."""
     rows = np.flatnonzero(fitting)
-    free = claim.free_for(columns, shape) if claim else columns.free
+    free = free_for(claims, columns, shape)
     each = _by_resources(columns, shape, rows, free, columns.devices[rows].astype(np.int64))
     for cap in columns.caps.values():
         each = np.minimum(each, cap[rows])

@@ -9,15 +9,17 @@ levels, and either gives the answer of a full scan:
 - For each shape, with the nodes that lack room left out.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import reduce
 
 import numpy as np
 
+from moorage.model import limits
 from moorage.model.drains import Hold
+from moorage.model.errors import InvalidInput
 from moorage.model.node import Machine, Report
 from moorage.model.profiles import Profile
-from moorage.model.quantities import DEVICE
+from moorage.model.quantities import DEVICE, STANDARD
 from moorage.model.records import Placement
 from moorage.model.rules import Term
 from moorage.model.tenant import Tenant
@@ -26,7 +28,7 @@ from moorage.placement import filters, preferences
 from moorage.placement.arrays import ALL, Floats, Mask, Rows
 from moorage.placement.book import Book
 from moorage.placement.cache import Cache
-from moorage.placement.claim import Claim
+from moorage.placement.claim import Claim, barred_rows
 from moorage.placement.columns import Columns
 from moorage.placement.filters import Reach
 from moorage.placement.neighbours import Neighbours
@@ -85,7 +87,7 @@ class Engine:
         self.strategy = strategy
         self.books: dict[str, Book] = {}  # in the order of joining
         self.tenants: dict[str, Tenant] = {}
-        self.claim: Claim | None = None
+        self.claims: list[Claim] = []
         self.neighbours = Neighbours(self.books)
         self._pools: Cache[Pool] = Cache(POOL_CACHE_BYTES)
         self._shapes: Cache[Standings] = Cache(SHAPE_CACHE_BYTES)
@@ -93,13 +95,13 @@ class Engine:
 
     # Deciding
 
-    def choose(self, workload: Workload) -> Book | None:
+    def choose(self, workload: Workload, avoid: Sequence[int] = ()) -> Book | None:
         """The best node for `workload`, or None if it fits nowhere. This changes no books."""
         columns, strategy, shape = self.columns, self.strategy, shape_of(workload)
         reach = filters.reach_of(shape, self.tenants)
         pool = self.pool(reach)
         concerned = self.neighbours.concern(shape)
-        barred = self.claim.barred_rows(columns, shape) if self.claim else ()
+        barred = [*avoid, *barred_rows(self.claims, columns, shape)] if self.claims else avoid
         choosy = pool.tiered or shape.prefer or shape.warm or strategy.picks_for_itself
 
         if strategy.roomiest_first and not (concerned or choosy):
@@ -210,6 +212,15 @@ class Engine:
 
     # Nodes
 
+    def check_room_for(self, resources: Collection[str]) -> None:
+        """Each kind of resource has its columns, so their number is limited."""
+        if len(self.columns.free.keys() | resources) > limits.RESOURCES:
+            in_use = set(STANDARD).union(resources, *(book.free for book in self.books.values()))
+            if len(in_use) > limits.RESOURCES:
+                cause = f"a fleet is limited to {limits.RESOURCES} kinds of resource"
+                raise InvalidInput(cause, ("extended",))
+            self._lay_out(self.columns.width)
+
     def expect(self, more: int) -> None:
         """Make room at once for many nodes that are about to join."""
         self._lay_out(len(self.books) + more)
@@ -224,8 +235,8 @@ class Engine:
 
     def leave(self, book: Book) -> None:
         del self.books[book.name]
-        if self.claim and book in self.claim.books:
-            self.claim.books.remove(book)
+        for claim in self.claims:
+            claim.books = [each for each in claim.books if each is not book]
         self.columns.blank(book)
         if len(self.books) < len(self.columns.books) // 2:
             self._lay_out(len(self.books) * 5 // 4)

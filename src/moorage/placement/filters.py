@@ -3,7 +3,7 @@
     1-5  tenancy, health, pin, selector, taints    `fixed`: no booking changes them
     6    affinity, anti-affinity, spread           `Neighbours.filters`
     7    resources and caps                        `room`: each row's own books
-         room set aside for the queue              `Claim.barred_rows`
+         room set aside for the queue              `claim.barred_rows`
 
 Each yields a reason, and the nodes that pass.
 """

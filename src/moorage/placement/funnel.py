@@ -9,6 +9,7 @@ from moorage.model.rules import Term
 from moorage.model.workload import Shape
 from moorage.placement import counting, filters
 from moorage.placement.arrays import ALL, Mask
+from moorage.placement.claim import barred_rows
 from moorage.placement.engine import Engine
 
 
@@ -40,9 +41,9 @@ class Funnel:
         yield from engine.neighbour_filters(self.shape, engine.pool(self.reach))
         for reason, passing in filters.room(self.columns, self.shape, ALL):
             yield reason, None, passing
-        if engine.claim:
+        if engine.claims:
             unclaimed = np.ones(self.columns.width, np.bool_)
-            unclaimed[list(engine.claim.barred_rows(self.columns, self.shape))] = False
+            unclaimed[barred_rows(engine.claims, self.columns, self.shape)] = False
             yield "set_aside", None, unclaimed
 
     def reasons(self) -> dict[str, int]:

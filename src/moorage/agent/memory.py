@@ -1,0 +1,72 @@
+"""The little that an agent keeps on disk, so that its restart changes nothing."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import psutil
+import structlog
+
+from moorage.formats import disk
+from moorage.model.access import new_secret
+from moorage.model.errors import InvalidInput
+
+log = structlog.get_logger()
+
+
+class Memory:
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, Lock()
+        try:
+            if not path.exists():
+                # Saved before the server hears of it, so that no lost answer can lock the node out.
+                path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                self._write({"credential": new_secret(), "accepted": False, "starts": {}})
+            self._kept: dict[str, Any] = json.loads(path.read_text())
+            self.credential = str(self._kept["credential"])
+            self._inherited: dict[str, list[Any]] = dict(self._kept["starts"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InvalidInput(
+                f"{path}: cannot hold the agent's state: {error}; check --state"
+            ) from None
+
+    def credential_accepted(self) -> None:
+        self._update(accepted=True)
+
+    def credential_refused(self) -> None:
+        """One that was good once has been revoked, perhaps for leaking, and must not come back."""
+        if self._kept["accepted"]:
+            self.credential = new_secret()
+            self._update(credential=self.credential, accepted=False)
+
+    def note_start(self, handle: str, pid: int) -> None:
+        """A start command outlives its agent, and the next agent must know that it is under way."""
+        try:
+            with suppress(psutil.Error), self._lock:
+                starts = {h: each for h, each in self._kept["starts"].items() if _is_running(*each)}
+                starts[handle] = [pid, psutil.Process(pid).create_time()]
+                self._write(self._kept | {"starts": starts})
+                self._kept["starts"] = starts
+        except InvalidInput as error:
+            log.error("a start could not be noted", cause=str(error))
+
+    def inherited_starts(self) -> list[str]:
+        self._inherited = {h: each for h, each in self._inherited.items() if _is_running(*each)}
+        return list(self._inherited)
+
+    def _update(self, **fields: object) -> None:
+        with self._lock:
+            self._kept |= fields
+            self._write(self._kept)
+
+    def _write(self, kept: dict[str, Any]) -> None:
+        disk.write_whole(self._path, json.dumps(kept).encode(), private=True)
+
+
+def _is_running(pid: int, created: float) -> bool:
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return abs(process.create_time() - created) < 5 and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,128 @@
+"""Sets room aside for the head of the queue, so that small workloads cannot starve a large one.
+
+The head is the first waiter that is out of patience and lacks only room. Any one node may hold a
+workload that never ends, so its claim takes one more node each time its wait doubles, and moves along
+once it has half of those that would do. All of its nodes may be like that, so while a head is stuck
+the next waiter becomes one too, on other nodes.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from moorage.fleet.state import FleetState, Head
+from moorage.model.records import Placement
+from moorage.model.tenant import WORKLOADS
+from moorage.model.workload import Shape, shape_of
+from moorage.placement import counting, filters
+from moorage.placement.arrays import Ints, Mask
+from moorage.placement.book import Book
+from moorage.placement.claim import Claim
+
+MOST_HEADS = 8
+MOST_PROBED = 256  # shapes that one tick examines
+
+
+def set_room_aside(state: FleetState) -> None:
+    """This runs at each tick."""
+    now, before = state.timing.clock(), _claimed(state)
+    heads: dict[int, Head] = {}
+    taken = np.zeros(state.engine.columns.width, np.bool_)
+    for waiter, homes in islice(_overdue(state, taken), MOST_HEADS):
+        head = heads[waiter.id] = state.heads.get(waiter.id) or Head(
+            Claim(shape_of(waiter.request)), now
+        )
+        _tend(state, head, homes, now)
+        taken[[book.row for book in head.claim.books]] = True
+        if now - head.since < state.timing.queue_patience:
+            break
+    _keep(state, heads, before)
+
+
+def drop_those_gone(state: FleetState) -> bool:
+    """True if a head has left the queue, so that its room is open again."""
+    if state.heads.keys() <= state.queue.slot_of.keys():
+        return False
+    _keep(
+        state,
+        {id: h for id, h in state.heads.items() if id in state.queue.slot_of},
+        _claimed(state),
+    )
+    return True
+
+
+def _keep(state: FleetState, heads: dict[int, Head], before: list[tuple[Shape, Book]]) -> None:
+    state.heads = heads
+    state.engine.claims = [head.claim for head in heads.values()]
+    if _claimed(state) != before:
+        for _, book in before:
+            state.queue.wake(book, None)
+
+
+def _claimed(state: FleetState) -> list[tuple[Shape, Book]]:
+    return [(claim.shape, book) for claim in state.engine.claims for book in claim.books]
+
+
+def _tend(state: FleetState, head: Head, homes: Mask, now: float) -> None:
+    claim = head.claim
+    claim.books = [book for book in claim.books if homes[book.row]]
+    if claim.books and now - head.since < state.timing.queue_patience * (2**head.rounds - 1):
+        return
+    head.rounds += bool(claim.books) or not head.rounds
+    candidates = [state.engine.columns.books[row] for row in np.flatnonzero(homes).tolist()]
+    others = [book for book in candidates if book not in claim.books]
+    if all(book.name in head.tried for book in others):
+        head.tried.clear()
+    if fresh := [book for book in others if book.name not in head.tried]:
+        claim.books.append(min(fresh, key=lambda book: _distance(book, claim.shape)))
+        head.tried.add(claim.books[-1].name)
+    claim.books = claim.books[-max(len(candidates) // 2, 1) :]
+
+
+def _distance(book: Book, shape: Shape) -> tuple[int, float]:
+    """How far a node is from having room: its workloads with no end in sight, then what it lacks."""
+    endless = sum(p.deadline is None and p.state != "stopping" for p in book.placements.values())
+    lacking = (1 - book.free.get(r, 0) / amount for r, amount in shape.request.items())
+    return endless, max(lacking, default=0)
+
+
+def _overdue(state: FleetState, taken: Mask) -> Iterator[tuple[Placement, Mask]]:
+    """The first waiter of each shape that could be a head, with the nodes that would do for it."""
+    queue, engine = state.queue, state.engine
+    late = queue.columns["since"] <= state.timing.clock() - state.timing.queue_patience
+    slots = np.flatnonzero(queue.columns["used"] & ~queue.columns["hopeless"] & late)
+    for _ in range(MOST_PROBED):
+        if not len(slots):
+            return
+        slot, waiter = queue.first(slots)
+        shape, out = shape_of(waiter.request), queue.alike(slots, slot, "shape")
+        pool = engine.pool(filters.reach_of(shape, engine.tenants))
+        homes = counting.fitting_when_empty(engine.columns, shape, pool.eligible)
+        if not homes.any():
+            queue.columns["hopeless"][slots[out]] = True
+        elif not (pool.eligible & ~taken).any():
+            out = queue.alike(slots, slot, "reach")
+        elif state.quotas.refusal(waiter.request):
+            out |= over_quota(state, slots, slot, waiter)
+        elif not _share_is_over_quota(state, waiter):
+            for reason, _term, passing in engine.neighbour_filters(shape, pool):
+                if reason != "anti_affinity":  # emptying a node helps only with that rule
+                    homes = homes & passing
+            if (homes & ~taken).any():
+                yield waiter, homes & ~taken
+        slots = slots[~out]
+
+
+def _share_is_over_quota(state: FleetState, waiter: Placement) -> bool:
+    """A request by `gpu_memory` that has room somewhere can only be waiting for its quota."""
+    left = state.quotas.left(waiter.tenant).get("gpu")
+    if left is None or not shape_of(waiter.request).gpu_memory:
+        return False
+    return left == 0 or state.engine.choose(waiter.request) is not None
+
+
+def over_quota(state: FleetState, slots: Ints, slot: int, waiter: Placement) -> Mask:
+    """The waiters of this one's tenant that its quota has no room for."""
+    left, fellows = state.quotas.left(waiter.tenant), state.queue.alike(slots, slot, "tenant")
+    return fellows if left.get(WORKLOADS) == 0 else fellows & ~state.queue.within(slots, left)

@@ -1,0 +1,92 @@
+"""What an agent tells of its node, and what it is told in return."""
+
+from collections.abc import Sequence
+
+from moorage.fleet import health, lifecycle
+from moorage.fleet.state import FleetState
+from moorage.model import limits
+from moorage.model.node import Agent, Report
+from moorage.model.records import Assignments, Placement
+from moorage.placement.book import Book
+
+UNTRACKED_DRIFT = 0.05  # of allocatable; a smaller drift is used at once, but is not worth a record
+
+
+def handle(placement: Placement) -> str:
+    """The name by which an agent knows a placement: safe in any command, and never used twice."""
+    return f"moorage-{placement.id}"
+
+
+def heartbeat(
+    state: FleetState,
+    book: Book,
+    news: Report,
+    listing: Sequence[str] | None,
+    starting: Sequence[str],
+    seen: int,
+) -> Assignments:
+    before = _recorded_part(book)
+    beats = None if book.heartbeat is False else True
+    lists: Agent | None = "lists" if listing is not None and book.agent == "none" else None
+    if book.status == "ready" and book.heartbeat and not (book.missed_beats or lists):
+        health.reset_silence(state, book)  # as nearly every beat finds it
+    else:
+        health.hear(state, book, Report("ready", 0, heartbeat=beats, agent=lists))
+    if listing is None:
+        state.listed.pop(book.name, None)
+    else:
+        # A number from the future is of another history, as after a restore. It vouches for nothing.
+        seen = seen if seen <= state.journal.last else 0
+        _settle(state, book, set(listing), set(starting), seen)
+        state.listed[book.name] = seen
+    if health.take_use(state, book, news):
+        state.queue.wake_later(book)
+    if _recorded_part(book) != before or _has_drifted(state, book):
+        state.record_node(book, "reported")
+    return assignments(state, book)
+
+
+def assignments(state: FleetState, book: Book) -> Assignments:
+    placements = (
+        sorted(book.placements.values(), key=lambda p: p.id) if book.agent == "runs" else ()
+    )
+    return Assignments(state.journal.last, state.timing.heartbeat_interval, tuple(placements))
+
+
+def _settle(
+    state: FleetState, book: Book, listing: set[str], starting: set[str], seen: int
+) -> None:
+    """Square the books with what the agent says is there, as of change `seen`."""
+    orphans, runs = listing | starting, book.agent == "runs"
+    for placement in book.in_turn():
+        names = {handle(placement)}
+        if not runs:  # what an agent starts has its handle, so anything else is a stranger
+            names |= {placement.workload, f"{placement.tenant}/{placement.workload}"}
+        orphans -= names
+        there, under_way = not names.isdisjoint(listing), handle(placement) in starting
+        unstarted = "reserved" in (placement.state, placement.was)
+        if there or under_way or (unstarted and placement.booked_by > seen):
+            placement = health.found(state, placement)
+            if runs and there and not under_way and placement.state == "reserved":
+                lifecycle.confirm(state, placement)
+        elif placement.booked_by > seen:
+            continue  # this list says nothing of it
+        elif unstarted and not runs and placement.state != "lost" and placement.cause != "expired":
+            continue  # another runtime may be starting it even now, and must say so itself
+        elif placement.state == "stopping":
+            lifecycle.end(state, placement, lifecycle.ENDING.get(placement.cause or "", "released"))
+        else:
+            lifecycle.end(state, placement, "failed")
+    book.orphans = tuple(sorted(orphans)[: limits.ITEMS])
+
+
+def _recorded_part(book: Book) -> tuple[object, ...]:
+    return book.status, book.heartbeat, book.agent, book.cached, book.orphans, book.fenced_by
+
+
+def _has_drifted(state: FleetState, book: Book) -> bool:
+    told = state.told_untracked[book.name]
+    return any(
+        abs(book.untracked.get(r, 0) - told.get(r, 0)) > UNTRACKED_DRIFT * max(allocatable, 0)
+        for r, allocatable in book.allocatable.items()
+    )
