@@ -61,7 +61,7 @@ def test_awkward_names_stay_names(serve):
 
 
 def test_a_saved_token_is_never_offered_to_another_machine():
-    saved_tokens.save("http://127.0.0.1:7447", "secret", required=True)
+    saved_tokens.save("http://127.0.0.1:7447", "secret", store="db", required=True)
     assert [
         saved_tokens.find(f"http://{host}:7447") for host in ("localhost", "other.example")
     ] == ["secret", None]

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from moorage import Conflict, Denied, Node, NotFound, Workload
+from moorage import Conflict, Denied, InvalidInput, Node, NotFound, Workload
 from moorage.model.access import new_secret
 from moorage.server.routes import ROUTES
 
@@ -181,5 +181,31 @@ def test_only_an_address_that_an_administrator_allowed_or_set_is_taken(serve):
 
 def test_the_last_administrator_cannot_be_revoked(serve):
     admin = serve().admin
+    admin.create_token("admin", ttl="1h")
     with pytest.raises(Conflict, match="last administrator"):
         admin.revoke_token(admin.whoami().id)
+
+
+def test_describing_a_tenants_node_anew_does_not_share_it(serve):
+    server = serve()
+    join(server, "box", tenant="acme")
+    assert server.admin.put_node(Node("acme.box", cpu=8)).node.tenant == "acme"
+    assert server.admin.put_node(Node("acme.box", tenant="bolt")).credential is None
+
+
+def test_only_a_join_token_named_after_a_node_can_take_it_over(serve):
+    server = serve()
+    server.admin.put_node(Node("vault", heartbeat=False))
+    with pytest.raises(Conflict):
+        join(server, "vault")
+    assert server.client_of("join", name="vault").join(Node("vault"), new_secret()).credential
+
+
+def test_a_tenant_cannot_use_up_the_kinds_of_resource(serve):
+    acme = serve().client_of("tenant", tenant="acme")
+    with pytest.raises(InvalidInput, match="a tenant is limited"):
+        acme.put_node(Node("box", extended={f"r{i}": 1 for i in range(200)}))
+    for batch in range(20):
+        acme.put_node(Node("box", extended={f"r{batch}-{i}": 1 for i in range(16)}))
+        acme.remove_node("box")
+    assert acme.put_node(Node("box", extended={"fpga": 1})).free == {"fpga": 1}

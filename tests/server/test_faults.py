@@ -151,7 +151,7 @@ def test_the_leader_frozen_and_woken_after_another_has_taken_over(serve, postgre
 
 @pytest.mark.parametrize("absence", ["killed", "frozen"])
 def test_no_node_is_declared_down_for_the_servers_own_absence(serve, absence):
-    server = serve(heartbeat_interval=1, down_after=3)
+    server = serve(heartbeat_interval=0.7, down_after=3.5)
     server.admin.put_node(Node("n"))
     server.process.send_signal(signal.SIGSTOP if absence == "frozen" else signal.SIGKILL)
     time.sleep(4)

@@ -154,3 +154,9 @@ def test_a_damaged_backup_restores_nothing(store, tmp_path, opened):
         with pytest.raises(InvalidInput, match="backup"):
             backup.restore(opened(tmp_path / "new.db"), path, keep_numbers=True)
     assert not (tmp_path / "new.db").exists()
+
+
+def test_a_backup_replaces_nothing_but_a_backup(store, file):
+    with pytest.raises(InvalidInput, match="is not a backup"):
+        backup.back_up(store, other := file("other.db", "precious"))
+    assert other.read_text() == "precious"

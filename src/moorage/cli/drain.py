@@ -71,11 +71,9 @@ def undrain(
     if as_json:
         remote.print_json(status)
     else:
-        others = "; ".join(f"{hold.owner} ({hold.reason})" for hold in status.holds)
+        others = "; ".join(f"{h.owner}: {h.reason}" if h.reason else h.owner for h in status.holds)
         display.say(
-            f"{status.node} is still held by {others}"
-            if others
-            else f"{status.node} takes work again"
+            f"{status.node} is still held by {others}" if others else f"{status.node} has no hold"
         )
 
 
@@ -113,7 +111,7 @@ def _watch(
             except Unavailable as error:  # no news is not "drained"
                 if time.monotonic() >= end:
                     raise
-                display.console(stderr=True).print(f"still waiting: {error}")
+                console.print(f"still waiting: {error}")
     if as_json:
         remote.print_json(status)
     elif status != shown:
@@ -125,7 +123,7 @@ def _picture(status: DrainStatus) -> Group:
     if status.state == "drained":
         return Group(Text(f"{status.node} is drained, and may be switched off", "green"))
     if status.state == "active":
-        return Group(Text(f"{status.node} has no hold, and takes work", "yellow"))
+        return Group(Text(f"{status.node} has no hold", "yellow"))
     shown, hidden = display.head(status.blockers, everything=False)
     rows = (
         [

@@ -75,10 +75,7 @@ def backup(
     as_json: options.AsJson = False,
 ) -> None:
     """Save a store to one file, even while it is in use."""
-    location = db or "moorage.db"
-    if file.resolve() == Path(location).resolve():
-        raise InvalidInput(f"{file} is the store itself; give the backup another name")
-    with closing(open_store(location)) as store:
+    with closing(open_store(db or "moorage.db")) as store:
         _report(backups.back_up(store, file), f"saved to {file}", as_json)
 
 

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import platformdirs
 
 from moorage.formats import disk
+from moorage.model.access import digest
 from moorage.model.errors import InvalidInput
 
 
@@ -20,18 +21,26 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _folder() -> Path:
+    return platformdirs.user_config_path("moorage") / "tokens"
+
+
+def _store_path(store: str) -> Path:
+    return _folder() / f"store-{digest(store)[:16]}"
+
+
 def _paths(url: str) -> list[Path]:
     """The token for this very address, then for a local one the last that was made here."""
-    parts, folder = urlsplit(url), platformdirs.user_config_path("moorage") / "tokens"
+    parts, folder = urlsplit(url), _folder()
     host = parts.hostname or ""
     if is_loopback(host) or host in ("0.0.0.0", "::"):
         return [folder / f"local-{parts.port}", folder / "local"]
     return [folder / f"{host}-{parts.port}"]
 
 
-def save(url: str, secret: str, *, required: bool) -> str | None:
+def save(url: str, secret: str, *, store: str, required: bool) -> str | None:
     """The file that has it. A secret that its owner gave us is not lost if there can be none."""
-    paths = _paths(url)
+    paths = [*_paths(url), _store_path(store)]
     try:
         paths[0].parent.mkdir(0o700, parents=True, exist_ok=True)
         for path in paths:
@@ -43,8 +52,16 @@ def save(url: str, secret: str, *, required: bool) -> str | None:
     return str(paths[0])
 
 
+def of_store(store: str) -> str | None:
+    return _first([_store_path(store)])
+
+
 def find(url: str) -> str | None:
-    for path in _paths(url):
+    return _first(_paths(url))
+
+
+def _first(paths: list[Path]) -> str | None:
+    for path in paths:
         try:
             return path.read_text().strip()
         except OSError:

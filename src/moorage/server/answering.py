@@ -8,7 +8,7 @@ from msgspec import structs
 
 from moorage.formats import wire
 from moorage.formats.bodies import NodeInfo
-from moorage.model.access import Token
+from moorage.model.access import Role, Token
 from moorage.model.drains import DrainStatus
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
 from moorage.model.records import Placement
@@ -47,6 +47,11 @@ def authenticate(term: Term, headers: Headers) -> tuple[Token, str]:
     return token, secret.strip()
 
 
+def authorize(caller: Token, roles: tuple[Role, ...]) -> None:
+    if caller.role not in roles:
+        raise Denied(f"a token of the role {caller.role} may not do this")
+
+
 async def answer(
     term: Term, route: Route, scope: HTTPScope, headers: Headers, receive: Receive
 ) -> Answer:
@@ -64,8 +69,7 @@ async def _run(
     authenticate(term, headers)  # before a stranger's body is read
     raw = await reading.raw_body(receive, headers)
     caller, secret = authenticate(term, headers)  # it may have been revoked meanwhile
-    if caller.role not in route.roles:
-        raise Denied(f"a token of the role {caller.role} may not do this")
+    authorize(caller, route.roles)
     if b"%2f" in scope["raw_path"].lower():
         raise InvalidInput("a name cannot have /")
     if route.writes and not term.writable:
@@ -83,9 +87,7 @@ def _once(call: Call, route: Route, scope: HTTPScope, raw: bytes) -> Answer:
     term, caller, headers = call.term, call.caller, call.headers
     if not (route.remembered and b"idempotency-key" in headers):
         return _encode(route.function(call))
-    key = replies.fingerprint(
-        caller.role, caller.tenant or "", caller.node or "", headers[b"idempotency-key"]
-    )
+    key = f"{caller.tenant or ''}/{replies.fingerprint(caller.role, headers[b'idempotency-key'])}"
     request = replies.fingerprint(
         route.method, scope["path"], scope["query_string"], headers.get(b"if-match", b""), raw
     )
@@ -93,7 +95,7 @@ def _once(call: Call, route: Route, scope: HTTPScope, raw: bytes) -> Answer:
         return _again(call, route, earlier)
     result = _encode(route.function(call))
     assert isinstance(result.body, bytes)
-    term.replies.add(key, request, result.status, result.body)
+    term.replies.add(key, request, result.body)
     return result
 
 

@@ -15,7 +15,7 @@ from litestar.types import ASGIApp, HTTPScope, Receive, Scope, Send
 from moorage.formats import wire
 from moorage.formats.bodies import Health
 from moorage.model.access import Token
-from moorage.model.errors import Denied, MoorageError, Unavailable
+from moorage.model.errors import MoorageError, Unavailable
 from moorage.server import answering, metrics, openapi, problems, reading
 from moorage.server.answering import Answer, Headers
 from moorage.server.calls import Route, Stream
@@ -80,8 +80,7 @@ class Endpoints:
             if who.status != 200 or not isinstance(who.body, bytes):
                 return who
             caller = wire.decode(who.body, Token)
-        if caller.role not in ("admin", "read-only"):
-            raise Denied(f"a token of the role {caller.role} may not do this")
+        answering.authorize(caller, ("admin", "read-only"))
         text = self._keeper.metrics.text()
         if term is not None:
             await term.durable()

@@ -71,7 +71,7 @@ async def _unless(gone: asyncio.Event, work: Awaitable[T]) -> T:
     task, watch = asyncio.ensure_future(work), asyncio.ensure_future(gone.wait())
     try:
         await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
-        if task.done() and not isinstance(task.exception(), httpx.HTTPError):
+        if task.done() and task.exception() is None:  # not all that httpx lets through is its own
             return task.result()
         raise Unavailable(
             "the leader did not answer; the outcome is unknown, and it is safe to repeat"

@@ -84,7 +84,9 @@ class Keeper:
 
     def _note(self, error: Unavailable) -> None:
         if str(error) != self.trouble:
-            log.error("store unavailable", cause=str(error))
+            log.error(
+                "deposed" if isinstance(error, Deposed) else "store unavailable", cause=str(error)
+            )
         self.trouble = str(error)
 
     async def _lead(self) -> None:
@@ -142,6 +144,7 @@ class Keeper:
             elif started > pruned + PRUNE_SECONDS:
                 pruned = started
                 term.tokens.forget_expired()
+                term.replies.forget_expired()
                 await self._call(
                     self._store.prune, time.time(), term.feed.last - term.feed.kept + 1
                 )

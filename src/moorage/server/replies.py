@@ -4,12 +4,13 @@ Each is stored in the same commit as what its call did.
 """
 
 import hashlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 
 import msgspec
 
 from moorage.model.errors import Conflict
+from moorage.model.frozen import EMPTY
 from moorage.store.base import Row
 
 KIND = "reply"
@@ -20,7 +21,6 @@ _OVERHEAD = 250  # bytes that an entry takes besides its body
 
 class Remembered(msgspec.Struct, array_like=True, gc=False):
     request: str  # a hash of it
-    status: int
     body: str
     expires: float
 
@@ -34,34 +34,60 @@ def fingerprint(*parts: str | bytes) -> str:
 
 
 class Replies:
+    """A key is `OWNER/KEY`. Room is made at the cost of the owner that has most, not of the others."""
+
     def __init__(self, save: Callable[[Row], None], clock: Callable[[], float]) -> None:
         self._save, self._clock = save, clock
-        self._kept: OrderedDict[str, Remembered] = OrderedDict()
-        self._bytes = 0
+        self._kept: dict[str, OrderedDict[str, Remembered]] = {}  # by owner, oldest first
+        self._bytes: Counter[str] = Counter()
+        self._total = 0
 
     def load(self, row: Row) -> None:
         self._keep(row.key, msgspec.json.decode(row.value or "", type=Remembered))
 
     def find(self, key: str, request: str) -> Remembered | None:
-        reply = self._kept.get(key)
+        reply = self._kept.get(_owner(key), EMPTY).get(key)
         if reply is not None and reply.request != request:
             raise Conflict("this Idempotency-Key was used for another request; use a new one")
         return reply
 
-    def add(self, key: str, request: str, status: int, body: bytes) -> None:
+    def add(self, key: str, request: str, body: bytes) -> None:
         now = self._clock()
-        reply = Remembered(request, status, body.decode(), now + KEPT_SECONDS)
+        reply = Remembered(request, body.decode(), now + KEPT_SECONDS)
         self._keep(key, reply)
         self._save(
             Row(KIND, key, int(now * 1_000), reply.expires, msgspec.json.encode(reply).decode())
         )
-        while self._bytes > KEPT_BYTES or next(iter(self._kept.values())).expires < now:
-            oldest, gone = self._kept.popitem(last=False)
-            self._bytes -= len(gone.body) + _OVERHEAD
-            self._save(Row(KIND, oldest, 0, None, None))
-            if not self._kept:
-                break
+        while self._total > KEPT_BYTES:
+            self._save(
+                Row(KIND, self._drop_oldest(self._bytes.most_common(1)[0][0]), 0, None, None)
+            )
+
+    def forget_expired(self) -> None:
+        """The store drops these rows by itself."""
+        now = self._clock()
+        for owner, replies in list(self._kept.items()):
+            while replies and next(iter(replies.values())).expires < now:
+                self._drop_oldest(owner)
 
     def _keep(self, key: str, reply: Remembered) -> None:
-        self._kept[key] = reply
-        self._bytes += len(reply.body) + _OVERHEAD
+        owner = _owner(key)
+        if owner not in self._kept:
+            self._kept[owner] = OrderedDict()
+        self._kept[owner][key] = reply
+        self._count(owner, len(reply.body) + _OVERHEAD)
+
+    def _drop_oldest(self, owner: str) -> str:
+        key, reply = self._kept[owner].popitem(last=False)
+        self._count(owner, -len(reply.body) - _OVERHEAD)
+        if not self._kept[owner]:
+            del self._kept[owner], self._bytes[owner]
+        return key
+
+    def _count(self, owner: str, size: int) -> None:
+        self._bytes[owner] += size
+        self._total += size
+
+
+def _owner(key: str) -> str:
+    return key.rpartition("/")[0]

@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 
 def serve(settings: Settings, admin_secret: str | None, *, new_admin: bool) -> None:
-    """Until SIGTERM or SIGINT. `admin_secret` is for a store with no administrator, or `new_admin`."""
+    """Until SIGTERM or SIGINT. `admin_secret` is for a new store, or `new_admin`."""
     # A call's objects live until its commit. Collecting sooner only walks them, and ages them.
     gc.set_threshold(20_000)
     store = open_store(settings.db)
@@ -43,14 +43,19 @@ def serve(settings: Settings, admin_secret: str | None, *, new_admin: bool) -> N
 
         async def first_token(term: Term) -> None:
             nonlocal new_admin
-            if new_admin or not any(token.role == "admin" for token in term.tokens):
+            if new_admin or not any(term.tokens):
                 secret = admin_secret or new_secret()
                 # Saved before it is stored: a crash between the two must not lock everyone out.
-                path = saved_tokens.save(url, secret, required=admin_secret is None)
+                path = saved_tokens.save(
+                    url, secret, store=store.identity, required=admin_secret is None
+                )
                 term.tokens.add(digest(secret), name="admin", role="admin")
                 await term.durable()
                 new_admin = False
                 log.info("made an administrator's token", saved_in=path)
+            elif (kept := saved_tokens.of_store(store.identity)) and term.tokens.find(kept):
+                # Another store may have been served at this address since.
+                saved_tokens.save(url, kept, store=store.identity, required=False)
 
         if scheme == "http" and not saved_tokens.is_loopback(host):
             log.warning("tokens will cross the network in the clear; set tls_cert and tls_key")

@@ -57,8 +57,9 @@ class Tokens:
 
     def revoke(self, id: str) -> Token:
         token = self._by_hash[self._by_id[id]]
-        if token.role == "admin" and not any(t.role == "admin" and t.id != id for t in self):
-            raise Conflict("this is the last administrator's token; make another first")
+        lasting = [t.id for t in self if t.role == "admin" and t.expires_at is None]
+        if lasting == [id]:
+            raise Conflict("this is the last administrator's token with no ttl; make another first")
         self._drop(self._by_id[id])
         return token
 

@@ -33,6 +33,10 @@ class _Header(msgspec.Struct):
 
 def back_up(store: Store, path: Path) -> Snapshot:
     """This is safe while a server runs."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as existing:
+            if not existing.readline(200).startswith(b'{"moorage_backup"'):
+                raise file_error(str(path), None, "exists and is not a backup; choose another name")
     snapshot = store.load()
     if not snapshot.rows:
         raise StoreRefused(f"{store.name} holds no fleet; check that it is the right one")

@@ -68,6 +68,7 @@ def check_format(name: str, version: int) -> None:
 
 class Store(ABC):
     name: str  # for messages, so without a password
+    identity: str  # the same wherever the server is started from
 
     @abstractmethod
     def lead(self, address: str) -> str | None:

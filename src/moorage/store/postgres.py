@@ -102,6 +102,7 @@ class PostgresStore(Store):
         self.name = (
             f"PostgreSQL database {given.get('dbname', '')} on {given.get('host', 'localhost')}"
         )
+        self.identity = f"{self.name}:{given.get('port')}"
         self._parameters: dict[str, Any] = _CONNECTION | given
         self._connection: psycopg.Connection[Any] | None = None
         self._holder = secrets.token_hex(8)

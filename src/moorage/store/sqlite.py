@@ -56,6 +56,7 @@ class SqliteStore(Store):
     def __init__(self, path: str) -> None:
         self.name = path
         self._path = Path(path).resolve()
+        self.identity = str(self._path)
         self._connection: sqlite3.Connection | None = None
         self._lock: int | None = None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from moorage.fleet import health
+from moorage.fleet import heartbeats
 from moorage.formats.bodies import Heartbeat, Joining, News, NodeInfo, Page, addressable
 from moorage.model import fields, selectors
 from moorage.model.errors import Conflict, Denied, InvalidInput
@@ -20,6 +20,8 @@ from moorage.server.routes import paging
 from moorage.server.routes.workloads import MAX_WAIT, TENANT
 from moorage.server.tokens import CREDENTIAL_SECONDS
 
+MOST_KINDS = 16
+
 
 def _described(call: Call, given: dict[str, Any]) -> Node:
     """The node in the body, under its full name, and within what the caller may claim."""
@@ -30,11 +32,15 @@ def _described(call: Call, given: dict[str, Any]) -> Node:
     defaults: dict[str, Any] = {} if known else {"heartbeat": True}
     named = fields.optional("tenant", fields.name, given.get("tenant"))
     ours: dict[str, Any] = {"name": name, "tenant": call.tenant_of(named)}
+    if known is not None and ours["tenant"] is None and not call.is_confined:
+        ours["tenant"] = known.machine.tenant  # leaving it out must not open the node to everyone
     node = Node(**defaults | given | ours)
     if not call.is_confined:
         return node
     if known is not None and known.machine.tenant != node.tenant:
         raise Conflict(f"the name {quote(name)} is taken; use another")
+    if node.tenant is not None:
+        _check_kinds(call, node)
     address = known.machine.address if known else None
     if node.address is None and address is not None:
         return Node(**node.to_dict(), address=address)
@@ -44,6 +50,17 @@ def _described(call: Call, given: dict[str, Any]) -> Node:
             "have an administrator allow it, or set it on the node"
         )
     return node
+
+
+def _check_kinds(call: Call, node: Node) -> None:
+    """The fleet's kinds of resource are limited, and one tenant must not use them all up."""
+    engine = call.term.state.engine
+    if not node.resources.keys() <= engine.columns.free.keys():
+        own = (b.machine.capacity for b in engine.books.values() if b.machine.tenant == node.tenant)
+        if len(set(node.resources).union(*own)) > MOST_KINDS:
+            raise InvalidInput(
+                f"a tenant is limited to {MOST_KINDS} kinds of resource", ("extended",)
+            )
 
 
 def _is_allowed(call: Call, address: str) -> bool:
@@ -60,7 +77,10 @@ def put_node(call: Call) -> Reply:
     """Add a node, or describe one anew. `"heartbeat": false` is for a node that has no agent."""
     node = _described(call, call.body)
     known = node.name in call.term.state.engine.books
-    return Reply(call.shown(call.fleet.put_node(node)), 200 if known else 201)
+    state, credential = call.fleet.put_node(node), call.term.tokens.credential(node.name)
+    if credential is not None and credential.tenant != node.tenant:  # it has a new owner
+        call.term.tokens.revoke_credential(node.name)
+    return Reply(call.shown(state), 200 if known else 201)
 
 
 @route("POST /v1/nodes/{name}/join", ("join", "node"), NodeInfo, body=Joining, remembered=False)
@@ -75,9 +95,11 @@ def join(call: Call) -> NodeInfo:
     if parts_of(node)[1].status is not None:
         raise InvalidInput("follows from heartbeats; leave it out", ("node", "status"))
     current = tokens.credential(node.name)
-    if current is not None and current.id != hashed[:16] and call.caller.role != "node":
+    is_own = call.caller.role == "node" or (current is not None and current.id == hashed[:16])
+    if node.name in call.term.state.engine.books and not is_own and call.caller.name != node.name:
         raise Conflict(
-            f"{quote(node.name)} has an agent already; revoke its token {current.id} first"
+            f"there is a node {quote(node.name)} already; to take it over, use a join token "
+            "that has the node's full name as its own name"
         )
     tokens.check_unused(hashed, node.name)
     joined = call.fleet.put_node(node)
@@ -140,7 +162,7 @@ def heartbeat(call: Call) -> Assignments:
     answer = call.fleet.heartbeat(call.node(), **structs.asdict(call.body))
     if call.caller.role == "node":
         call.term.tokens.renew(call.caller)
-    return _for_caller(call, answer)
+    return answer
 
 
 @route(
@@ -154,15 +176,7 @@ async def assignments(call: Call) -> Assignments:
     name, state = call.node(), call.term.state
     if not call.term.has_changed(name, call.query.get("after", state.journal.last)):
         await call.term.feed.wait(OnNode(name), min(call.query.get("wait", 0), MAX_WAIT))
-    return _for_caller(call, health.assignments(state, state.node(call.node())))
-
-
-def _for_caller(call: Call, answer: Assignments) -> Assignments:
-    """An operator may have put a workload of its own on a tenant's node."""
-    if call.caller.role != "tenant":
-        return answer
-    own = tuple(each for each in answer.placements if each.tenant == call.caller.tenant)
-    return structs.replace(answer, placements=own)
+    return heartbeats.assignments(state, state.node(call.node()))
 
 
 @route("POST /v1/nodes/{name}/fence", ADMIN, NodeInfo)

@@ -9,7 +9,7 @@ from msgspec import structs
 from moorage.formats import wire
 from moorage.formats.bodies import Adoption, Gang, Page, addressable
 from moorage.model import fields
-from moorage.model.errors import InvalidInput, Superseded
+from moorage.model.errors import Conflict, InvalidInput, Superseded
 from moorage.model.frozen import shared
 from moorage.model.records import Placement, State
 from moorage.model.workload import Workload, assemble, key_of, shape_of
@@ -81,7 +81,10 @@ def place_all(call: Call) -> Reply:
 def adopt(call: Call) -> Reply:
     """Enter a workload that is on the node already, even if that overbooks it."""
     given = structs.asdict(call.body)
-    return Reply(call.fleet.adopt(owned(call, given.pop("workload")), call.node(), **given), 201)
+    workload, node = owned(call, given.pop("workload")), call.node()
+    if call.fleet.node(node).node.tenant not in (None, workload.tenant):
+        raise Conflict("a tenant sees and manages all that is on its node, so this must be its own")
+    return Reply(call.fleet.adopt(workload, node, **given), 201)
 
 
 @route(
