@@ -93,7 +93,8 @@ class Connection(asyncio.Protocol):
         length = re.search(rb"content-length: (\d+)", head)
         if found and len(body) >= (int(length[1]) if length else 0):
             self.buffer = b""
-            self.answer.set_result((int(head[9:12]), body))
+            if not self.answer.cancelled():
+                self.answer.set_result((int(head[9:12]), body))
 
     def call(self, method, path, body=None, key=None):
         content = "" if body is None else json.dumps(body)

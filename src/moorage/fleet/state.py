@@ -95,9 +95,10 @@ class FleetState:
 
     def find(self, name: str, tenant: str | None, id: int | None) -> Placement | None:
         placement = self.placements.get(_key(name, tenant))
-        id = fields.optional("id", fields.whole, id, -limits.AMOUNT, limits.AMOUNT)
-        if placement is not None and id is not None and placement.id != id:
-            raise Superseded(f"{quote(name)} is now placement {placement.id}, not {id}")
+        if id is not None:
+            id = fields.field("id", fields.whole, id, -limits.AMOUNT, limits.AMOUNT)
+            if placement is not None and placement.id != id:
+                raise Superseded(f"{quote(name)} is now placement {placement.id}, not {id}")
         return placement
 
     def placement(self, name: str, tenant: str | None, id: int | None) -> Placement:

@@ -26,6 +26,7 @@ from moorage.placement.attributes import Attributes
 from moorage.placement.book import Book
 
 ENDLESS = 2**62
+FLOOR = -ENDLESS
 LOG_LENGTH = 4_096
 
 
@@ -172,7 +173,7 @@ class Columns:
         row, free = book.row, self.free
         for resource, amount in book.free.items():
             # The books can go lower than 64 bits do, where nothing is refused or checked.
-            free[resource][row] = amount if amount > -ENDLESS else -ENDLESS
+            free[resource][row] = amount if amount > FLOOR else FLOOR
         self.active[row] = book.active
         if book.devices:
             self._write_devices(book)

@@ -137,6 +137,7 @@ class Engine:
             )
         elif gpu:
             gpus = (self.strategy.device(book.devices, gpu),)
+        share = gpu if gpu < DEVICE else DEVICE
         return Placement(
             id,
             workload.name,
@@ -144,7 +145,7 @@ class Engine:
             workload,
             book.name,
             gpus,
-            min(gpu, DEVICE),
+            share,
             "reserved",
             booked_by=id,
         )
@@ -206,6 +207,8 @@ class Engine:
 
     def learn(self, placement: Placement) -> None:
         """Tell the strategy of a booking that is there to stay."""
+        if self.strategy.order is not None:  # such a cost has nothing to learn
+            return
         gpu = placement.gpu_share * len(placement.gpus)
         if self.strategy.learn(self.columns, shape_of(placement.request), gpu):
             self._shapes.clear()

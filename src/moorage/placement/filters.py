@@ -91,8 +91,9 @@ def room(columns: Columns, shape: Shape, rows: Rows) -> Iterator[tuple[str, Mask
 
 def has_room(columns: Columns, shape: Shape, row: int) -> bool:
     """Whether one row passes all of `room`. Masks would cost more than the rest of a placement."""
+    room = columns.room
     for resource, amount in needs(shape).items():
-        if columns.room.get(resource, columns.zeros).item(row) < amount:
+        if resource not in room or room[resource].item(row) < amount:
             return False
     return not columns.caps or all(left[row] > 0 for left in columns.caps.values())
 

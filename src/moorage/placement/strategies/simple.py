@@ -43,10 +43,10 @@ class LeastLoaded(Strategy):
 
     @staticmethod
     def order(book: Book) -> float:
-        tightest = 1.0
+        tightest, free = 1.0, book.free
         for resource, allocatable in book.allocatable.items():
             if resource in ELASTIC:
-                headroom = book.free[resource] / allocatable if allocatable > 0 else 0.0
+                headroom = free[resource] / allocatable if allocatable > 0 else 0.0
                 if headroom < tightest:
                     tightest = headroom
         return -tightest
