@@ -38,8 +38,16 @@ def test_this_machine_makes_a_node():
     assert 0 < node.resources["cpu"] <= 1_000 * psutil.cpu_count()
 
 
+def test_cpu_use_is_reported_only_once_it_has_been_watched_for_a_while(tmp_path, monkeypatch):
+    machine = Machine(tmp_path, root=tmp_path)
+    assert "cpu" not in machine.used()
+    monkeypatch.setattr("moorage.agent.machine.CPU_WINDOW", 0)
+    assert "cpu" in machine.used()
+
+
 @pytest.mark.parametrize("files", [VERSION_1, VERSION_2])
-def test_the_tightest_cgroup_limit_holds(tmp_path, files):
+def test_the_tightest_cgroup_limit_holds(tmp_path, monkeypatch, files):
+    monkeypatch.setattr("moorage.agent.machine.CPU_WINDOW", 0)
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")

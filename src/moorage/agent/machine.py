@@ -3,6 +3,7 @@
 import math
 import platform
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ import structlog
 from moorage.model import quantities
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # as Kubernetes names them
+CPU_WINDOW = 5.0  # seconds; a shorter reading is mostly our own start, or a passing spike
 
 log = structlog.get_logger()
 
@@ -22,6 +24,7 @@ class Machine:
     def __init__(self, disk: Path, root: Path = Path("/")) -> None:
         self._disk, self._root = disk, root
         psutil.cpu_percent()  # each reading is of the time since the last
+        self._cpu_read_at = time.monotonic()
 
     def detect(self) -> dict[str, Any]:
         """The fields of a `Node`."""
@@ -47,7 +50,8 @@ class Machine:
         )
         amounts = {"memory": memory, "disk": disk.total - disk.free}
         cores = psutil.cpu_count() or 1
-        if min(self._cpu_limits()) >= cores:
+        if min(self._cpu_limits()) >= cores and time.monotonic() >= self._cpu_read_at + CPU_WINDOW:
+            self._cpu_read_at = time.monotonic()
             amounts["cpu"] = round(psutil.cpu_percent() * cores * 10)
         return quantities.write_all(amounts)
 
