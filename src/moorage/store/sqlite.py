@@ -1,6 +1,5 @@
 """The default store: one SQLite file, for one server."""
 
-import fcntl
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -78,6 +77,8 @@ class SqliteStore(Store):
 
     def _take_lock(self) -> None:
         """The lock is a file of its own, so that a backup can still read. It dies with the process."""
+        import fcntl  # Windows has none, and the commands on files must still load there
+
         try:
             lock = os.open(f"{self._path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
         except OSError as error:
