@@ -11,12 +11,11 @@ from rich.text import Text
 from moorage.cli import display, options
 from moorage.cli.place import refusal_text
 from moorage.fleet.fleet import Fleet
+from moorage.fleet.questions import MOST_REHEARSED
 from moorage.formats.workloads_file import open_workloads
 from moorage.model.errors import InvalidInput, Unplaceable
 from moorage.model.records import Explanation
 from moorage.model.workload import Workload, concerns_itself
-
-MOST_COUNTED = 100_000  # for a workload whose rules concern its own copies
 
 
 class Asked(NamedTuple):
@@ -183,7 +182,7 @@ def capacity(asked: Asked) -> None:
     """Count how many more of a workload fit."""
     fleet, workloads, _, as_json, everything = asked
     answers = [
-        (w, fleet.capacity(w, limit=MOST_COUNTED if concerns_itself(w) else None))
+        (w, fleet.capacity(w, limit=MOST_REHEARSED if concerns_itself(w) else None))
         for w in workloads
     ]
     if as_json:

@@ -116,10 +116,10 @@ def _overdue(state: FleetState, taken: Mask) -> Iterator[tuple[Placement, Mask]]
 
 def _share_is_over_quota(state: FleetState, waiter: Placement) -> bool:
     """A request by `gpu_memory` that has room somewhere can only be waiting for its quota."""
-    left = state.quotas.left(waiter.tenant).get("gpu")
-    if left is None or not shape_of(waiter.request).gpu_memory:
+    if not state.quotas.depends_on_node(waiter.request):
         return False
-    return left == 0 or state.engine.choose(waiter.request) is not None
+    used_up = state.quotas.left(waiter.tenant)["gpu"] == 0
+    return used_up or state.engine.choose(waiter.request) is not None
 
 
 def over_quota(state: FleetState, slots: Ints, slot: int, waiter: Placement) -> Mask:

@@ -9,7 +9,7 @@ from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.fields import field, quote
 from moorage.model.node import Machine, Node, Report, check_declared, parts_of
 from moorage.model.quantities import MOST_OVERBOOKED
-from moorage.model.records import NodeState, Placement
+from moorage.model.records import NodeState
 from moorage.model.workload import shape_of
 from moorage.placement.book import Book
 
@@ -83,6 +83,6 @@ def _record(state: FleetState, book: Book, before: NodeState | None, cause: str)
 
 
 def _names(book: Book, most: int = 20) -> str:
-    held: list[Placement] = sorted(book.placements.values(), key=lambda placement: placement.id)
+    held = list(book.in_turn())
     more = f" and {len(held) - most:,} more" if len(held) > most else ""
     return ", ".join(each.workload for each in held[:most]) + more

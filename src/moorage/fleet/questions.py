@@ -54,8 +54,7 @@ def rank(engine: Engine, workload: Workload) -> list[Ranked]:
 
 def needs_rehearsal(state: FleetState, workload: Workload) -> bool:
     """Whether each copy changes where the next may go, or how much of a quota it takes."""
-    shares_vary = shape_of(workload).gpu_memory and "gpu" in state.quotas.left(workload.tenant)
-    return bool(shares_vary) or concerns_itself(workload)
+    return state.quotas.depends_on_node(workload) or concerns_itself(workload)
 
 
 def capacity(state: FleetState, workload: Workload, limit: int | None) -> int | None:

@@ -13,7 +13,7 @@ from moorage.model.frozen import EMPTY
 from moorage.model.quantities import describe
 from moorage.model.records import Placement
 from moorage.model.tenant import WORKLOADS, Tenant
-from moorage.model.workload import Workload
+from moorage.model.workload import Workload, shape_of
 
 CODE = "quota_exceeded"
 
@@ -45,6 +45,10 @@ class Quotas:
             return {}
         held = self.held.get(settings.name, EMPTY)
         return {r: max(most - held.get(r, 0), 0) for r, most in settings.quota.items()}
+
+    def depends_on_node(self, workload: Workload) -> bool:
+        """Whether how much of a quota it takes is known only once it has a node."""
+        return bool(shape_of(workload).gpu_memory) and "gpu" in self.left(workload.tenant)
 
     def could_ever_hold(self, gang: Iterable[Workload]) -> bool:
         needs: Counter[tuple[str, str]] = Counter()

@@ -67,12 +67,10 @@ def _ruled_out(state: FleetState, slots: Ints, slot: int, waiter: Placement) -> 
     """The waiters that would fail as this one just has."""
     queue, engine, shape = state.queue, state.engine, shape_of(waiter.request)
     out = queue.alike(slots, slot, "shape")
-    left = state.quotas.left(waiter.tenant)
-    over = bool(left) and state.quotas.refusal(waiter.request) is not None
+    over = state.quotas.refusal(waiter.request) is not None
     if over:
         out |= heads.over_quota(state, slots, slot, waiter)
-    by_share = bool(shape.gpu_memory) and "gpu" in left
-    picky = over or by_share or engine.neighbours.concern(shape)
+    picky = over or state.quotas.depends_on_node(waiter.request) or engine.neighbours.concern(shape)
     if not picky and filters.needs(shape).keys() <= set(STANDARD):
         # It lacks room on every node, and so does one that asks for as much or more.
         larger = queue.alike(slots, slot, "reach") & queue.at_least(slots, shape.request)

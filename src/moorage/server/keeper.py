@@ -37,7 +37,7 @@ class Keeper:
         self.term: Term | None = None  # while we lead
         self.leader: str | None = None  # while another does
         self.leader_gone = asyncio.Event()  # set, and replaced, when `leader` changes
-        self.trouble = "the server is starting"
+        self._logged = ""  # the last failure, so that a retry does not log it again
         self.stopping = False
         self.settled = asyncio.Event()  # we have led, or found who does
         self._store = store
@@ -73,7 +73,7 @@ class Keeper:
     def _follow(self, leader: str | None) -> None:
         # Our own address on the lease is that of a process before us, which is gone.
         if leader in (self.address, ""):
-            leader, self.trouble = None, "the last leader's lease has not run out yet"
+            leader, self._logged = None, ""
         if leader != self.leader:
             self.leader = leader
             self.leader_gone.set()
@@ -83,14 +83,14 @@ class Keeper:
                 log.info("standing by", leader=leader)
 
     def _note(self, error: Unavailable) -> None:
-        if str(error) != self.trouble:
+        if str(error) != self._logged:
             log.error(
                 "deposed" if isinstance(error, Deposed) else "store unavailable", cause=str(error)
             )
-        self.trouble = str(error)
+        self._logged = str(error)
 
     async def _lead(self) -> None:
-        self.trouble = "the server is loading its fleet"
+        self._logged = ""
         term = await self._load()
         term.writable = not self._write_failed
         self.term, why = term, "the server is stopping"
