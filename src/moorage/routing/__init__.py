@@ -1,0 +1,16 @@
+"""Which worker gets a request. `Router` keeps the counts; `Picker` is the bare choice."""
+
+from moorage.routing.picker import Candidate, Decision, Picker
+from moorage.routing.router import Permit, Router, Unroutable
+from moorage.routing.worker import Worker, WorkerState
+
+__all__ = [
+    "Candidate",
+    "Decision",
+    "Permit",
+    "Picker",
+    "Router",
+    "Unroutable",
+    "Worker",
+    "WorkerState",
+]

@@ -1,0 +1,302 @@
+"""`Router`: workers, their health and their loads. Choosing and counting are one step."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from itertools import count
+from operator import attrgetter
+from threading import Lock
+from types import TracebackType
+from typing import Literal, Self, get_args
+
+from moorage.model import fields
+from moorage.model.errors import InvalidInput, MoorageError, NotFound
+from moorage.model.fields import field, quote
+from moorage.routing import picker, prefixes
+from moorage.routing.health import Health
+from moorage.routing.index import Blocks
+from moorage.routing.picker import Candidate, Picker, Sample
+from moorage.routing.slots import Pool, Pools, Slot
+from moorage.routing.worker import Worker, WorkerState
+
+Outcome = Literal["served", "cancelled", "failed", "unreachable", "overloaded"]
+
+POLICIES = (*picker.POLICIES, "prefix-aware")
+MOST_KEYS = 100_000
+
+_OUTCOMES = get_args(Outcome)
+_OCCUPANCY = attrgetter("occupancy")
+
+
+class Unroutable(MoorageError):
+    """A request has no worker. `code` is `at_capacity`, `no_worker` or `unknown_model`."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Permit:
+    """One request's place on a `worker`, which is thought to hold `cache_hits` of its blocks."""
+
+    __slots__ = ("_failures", "_occupies", "_queued", "_router", "_slot", "cache_hits", "worker")
+
+    def __init__(
+        self, router: "Router", slot: Slot, occupies: bool, hits: int, queued: int
+    ) -> None:
+        self.worker, self.cache_hits = slot.worker, hits
+        self._router, self._occupies, self._queued = router, occupies, queued
+        self._slot: Slot | None = slot
+        self._failures = slot.failures
+
+    def responding(self) -> None:
+        """Say that the first byte has come, so the prompt no longer counts as queued."""
+        if self._queued:
+            with self._router._lock:
+                if self._slot is not None:
+                    self._slot.queued -= self._queued
+                self._queued = 0
+
+    def release(self, outcome: Outcome = "served") -> None:
+        """Give the place back. Only the first call counts.
+
+        `failed` (a timeout, a broken reply) and `unreachable` inhibit the worker, and `overloaded`
+        has it passed over briefly. `cancelled` says nothing of it.
+        """
+        if outcome not in _OUTCOMES:
+            raise InvalidInput(fields.unknown("outcome", outcome, _OUTCOMES))
+        with self._router._lock:
+            slot, self._slot = self._slot, None
+            if slot is None:
+                return
+            slot.in_flight -= 1
+            slot.occupancy -= self._occupies
+            slot.queued -= self._queued
+            if not slot.is_open:
+                slot.refile()
+            if outcome != "served" or slot.failures:
+                self._judge(slot, outcome)
+
+    def _judge(self, slot: Slot, outcome: Outcome) -> None:
+        health = self._router._health
+        health.expire()
+        if outcome == "overloaded":
+            health.overloaded(slot)
+        elif outcome == "served":
+            if self._failures == slot.failures:
+                health.served(slot)
+        elif outcome != "cancelled":
+            if outcome == "unreachable":
+                health.unreachable(slot)
+            health.failed(slot)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        self.release("served" if kind is None else "cancelled")
+
+
+class Router:
+    """Gives each request a permit for one worker.
+
+    No method blocks or awaits, and each is atomic, so it serves threads and asyncio alike.
+    `sample` and `ratio` are as for a `Picker`.
+    """
+
+    def __init__(
+        self,
+        workers: Iterable[Worker] = (),
+        *,
+        policy: str = "least-loaded",
+        clock: Callable[[], float] | None = None,
+        sample: Sample | None = None,
+        ratio: float = 8,
+    ) -> None:
+        self._policy = field("policy", fields.choice, policy, POLICIES, "policy")
+        by_prefix = self._policy == "prefix-aware"
+        self._picker = None if by_prefix else Picker(self._policy, sample=sample, ratio=ratio)
+        self._health = Health(clock or time.monotonic)
+        self._lock = Lock()
+        self._slots: dict[str, Slot] = {}
+        self._pools: Pools | None = None
+        self._stuck: OrderedDict[Hashable, str] = OrderedDict()
+        self._order = count()
+        self._since_ageing = 0
+        for index, worker in enumerate(fields.listed("workers", workers)):
+            field(f"workers[{index}]", self.put_worker, worker)
+            if len(self._slots) <= index:
+                raise InvalidInput(f"{worker.name!r} is given twice", ("workers", index, "name"))
+
+    # Requests
+
+    def acquire(
+        self,
+        *,
+        model: str | None = None,
+        prefix: Blocks = (),
+        items: Collection[Hashable] = (),
+        pin: str | None = None,
+        key: Hashable | None = None,
+        avoid: Collection[str] = (),
+    ) -> Permit:
+        """Choose a worker and count the request there, or raise `Unroutable`.
+
+        `prefix` is the prompt's chained block hashes, for `prefix-aware`. `items` are the keys of
+        whole cached items, for `device-aware`. `pin` names the only worker that will do. A `key`
+        sticks to one worker while that is available. `avoid` names those that a retry has tried.
+        """
+        with self._lock:
+            candidates = self._candidates(model, pin, avoid)
+            if key is not None:
+                stuck = self._slots.get(self._stuck.get((model, key), ""))
+                if stuck in candidates:
+                    pin, candidates = stuck.worker.name, [stuck]
+            if self._picker is None:
+                permit = self._by_prefix(candidates, prefix)
+            else:
+                permit = self._by_picker(self._picker, candidates, items, turn=pin is None)
+            if key is not None:
+                self._stick((model, key), permit.worker.name)
+            return permit
+
+    def available(self, *, model: str | None = None, avoid: Collection[str] = ()) -> bool:
+        """Whether a worker for the model has room, and is neither inhibited nor overloaded."""
+        with self._lock:
+            return any(slot.worker.name not in avoid for slot in self._pool(model).open)
+
+    def _pool(self, model: str | None) -> Pool:
+        if self._health.marked:
+            self._health.expire()
+        if self._pools is None:
+            self._pools = Pools(list(self._slots.values()))
+        return self._pools.by_model.get(model) or self._pools.other
+
+    def _candidates(self, model: str | None, pin: str | None, avoid: Collection[str]) -> list[Slot]:
+        pool = self._pool(model)
+        if pool.open and pin is None and not avoid:
+            return pool.open
+        if self._slots and not pool.members:
+            raise Unroutable("unknown_model", f"no worker serves the model {quote(model)}")
+        wanted = [
+            slot
+            for slot in pool.members
+            if slot.in_service and pin in (None, slot.worker.name) and slot.worker.name not in avoid
+        ]
+        if not wanted:
+            which = "no worker is" if pin is None else f"the worker {quote(pin)} is not"
+            raise Unroutable("no_worker", f"{which} in service")
+        # Where every worker is inhibited, try one anyway. The same goes for overloaded ones.
+        sound = [slot for slot in wanted if slot.inhibited_until is None] or wanted
+        roomy = [slot for slot in sound if slot.in_flight < slot.cap]
+        if not roomy:
+            raise Unroutable("at_capacity", "every worker that would do is at its cap")
+        return [slot for slot in roomy if slot.overloaded_until is None] or roomy
+
+    def _by_picker(
+        self, picker: Picker, candidates: list[Slot], items: Collection[Hashable], *, turn: bool
+    ) -> Permit:
+        """A request that is pinned or stuck takes no `turn` from the others."""
+        pick = picker.select if turn else picker.peek
+        if self._policy != "device-aware":
+            decision = pick(candidates, _OCCUPANCY)
+            assert decision is not None
+            return self._permit(decision.worker, decision.occupies, 0, 0)
+        keys = list(dict.fromkeys(items))
+        described = [Candidate(s, s.worker.device, s.index.count(keys)) for s in candidates]
+        decision = pick(described, _OCCUPANCY, len(keys))
+        assert decision is not None
+        hits = decision.worker.index.count(keys)
+        decision.worker.index.add(keys)
+        return self._permit(decision.worker, decision.occupies, hits, 0)
+
+    def _by_prefix(self, candidates: list[Slot], prefix: Blocks) -> Permit:
+        if not isinstance(prefix, (list, tuple)):
+            prefix = fields.listed("prefix", prefix)
+        slot, hits = prefixes.choose(candidates, prefix)
+        slot.index.add(prefix, hits)
+        uncached = max(len(prefix) - hits, 1)  # no request is free
+        slot.work += uncached
+        self._since_ageing += 1
+        if self._since_ageing >= prefixes.HALF_LIFE * len(self._slots):
+            self._since_ageing = 0
+            prefixes.age(self._slots.values())
+        return self._permit(slot, True, hits, uncached)
+
+    def _permit(self, slot: Slot, occupies: bool, hits: int, queued: int) -> Permit:
+        slot.in_flight += 1
+        slot.occupancy += occupies
+        slot.queued += queued
+        if slot.in_flight >= slot.cap:
+            slot.refile()
+        return Permit(self, slot, occupies, hits, queued)
+
+    def _stick(self, key: Hashable, name: str) -> None:
+        self._stuck[key] = name
+        self._stuck.move_to_end(key)
+        if len(self._stuck) > MOST_KEYS:
+            self._stuck.popitem(last=False)
+
+    # Workers
+
+    def put_worker(self, worker: Worker) -> None:
+        """Add a worker, or describe one anew. Its counts, health and place in the order stay."""
+        if not isinstance(worker, Worker):
+            raise InvalidInput(f"expected a Worker, not {quote(worker)}")
+        with self._lock:
+            if worker.name in self._slots:
+                self._slots[worker.name].declare(worker)
+            else:
+                self._slots[worker.name] = Slot(worker, next(self._order))
+            self._pools = None
+
+    def remove_worker(self, name: str) -> None:
+        """Forget a worker. The permits that it has given out can still be released."""
+        with self._lock:
+            del self._slots[self._slot(name).worker.name]
+            self._pools = None
+
+    def drain(self, name: str) -> None:
+        """Send a worker nothing new. It is idle once its `in_flight` is 0."""
+        self._set_draining(name, True)
+
+    def undrain(self, name: str) -> None:
+        self._set_draining(name, False)
+
+    def _set_draining(self, name: str, draining: bool) -> None:
+        with self._lock:
+            slot = self._slot(name)
+            slot.draining = draining
+            slot.refile()
+
+    def checked(self, name: str, *, passed: bool) -> None:
+        """Give the result of a health check. One that fails inhibits, and clears the worker's index."""
+        with self._lock:
+            self._health.checked(self._slot(name), passed)
+
+    def restarted(self, name: str) -> None:
+        """Say that a worker has lost its cache."""
+        with self._lock:
+            self._slot(name).index.clear()
+
+    def worker(self, name: str) -> WorkerState:
+        with self._lock:
+            self._health.expire()
+            return self._slot(name).state()
+
+    def workers(self) -> list[WorkerState]:
+        """Every worker, in the order of joining."""
+        with self._lock:
+            self._health.expire()
+            return [slot.state() for slot in self._slots.values()]
+
+    def _slot(self, name: str) -> Slot:
+        slot = self._slots.get(name if type(name) is str else fields.text(name))
+        if slot is None:
+            raise NotFound(f"there is no worker {quote(name)}")
+        return slot

@@ -1,0 +1,88 @@
+from collections import Counter
+
+import pytest
+
+from moorage.routing import Router, Worker
+
+
+def router_of(count, blocks=4_000):
+    return Router(
+        [Worker(str(i), cache_blocks=blocks) for i in range(count)], policy="prefix-aware"
+    )
+
+
+def send(router, prefix, **request):
+    with router.acquire(prefix=prefix, **request) as permit:
+        return permit.worker.name, permit.cache_hits
+
+
+def test_a_chat_stays_on_its_worker_however_long_it_goes_on():
+    router = router_of(4)
+    turns = [send(router, [*range(turn), ("partial", turn)]) for turn in range(1, 200)]
+    assert turns == [("0", turn) for turn in range(199)]
+
+
+@pytest.mark.parametrize("tail", [0, 1, 20])
+@pytest.mark.parametrize("overlapping", [False, True])
+def test_a_prefix_that_everyone_shares_reaches_every_worker(tail, overlapping):
+    router, served = router_of(8), Counter()
+    for number in range(800):
+        permit = router.acquire(prefix=[*range(100), *((number, i) for i in range(tail))])
+        served[permit.worker.name] += 1
+        assert number != 30 or len(served) == 8
+        if not overlapping:
+            permit.release()
+    assert max(served.values()) <= 120
+
+
+def test_saved_work_is_weighed_against_queued_work():
+    router = router_of(2)
+    send(router, range(10))
+    queued = router.acquire(prefix=range(1_000, 1_050), pin="0")
+    assert send(router, range(10)) == ("0", 10)
+    more = router.acquire(prefix=range(2_000, 2_100), pin="0")
+    assert send(router, range(10)) == ("1", 0)
+    queued.responding(), more.responding(), more.responding()
+    assert (router.worker("0").queued_blocks, router.worker("0").in_flight) == (0, 2)
+
+
+def test_ties_go_to_the_worker_that_has_had_the_least_work():
+    router = router_of(2)
+    sizes = 10, 4, 4, 4, 4
+    chosen = [send(router, [(n, i) for i in range(size)])[0] for n, size in enumerate(sizes)]
+    assert chosen == ["0", "1", "1", "1", "0"]
+
+
+def test_a_worker_that_joins_late_soon_shares_the_ties():
+    router = router_of(1)
+    for number in range(20_000):
+        send(router, [number])
+    router.put_worker(Worker("late"))
+    assert Counter(send(router, [-n])[0] for n in range(1, 1_001))["0"] > 400
+
+
+def test_the_index_keeps_its_bound_and_loses_old_tails_first():
+    router = router_of(1, blocks=10)
+    send(router, range(8))
+    send(router, range(100, 105))
+    assert send(router, range(8))[1] == 5
+    send(router, range(1_000, 9_000))
+    assert (router.worker("0").indexed_blocks, send(router, range(1_000, 9_000))[1]) == (10, 10)
+    router.put_worker(Worker("0", cache_blocks=3))
+    assert router.worker("0").indexed_blocks == 3
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        lambda router: router.restarted("0"),
+        lambda router: router.checked("0", passed=False),
+        lambda router: router.acquire().release("unreachable"),
+        lambda router: (router.remove_worker("0"), router.put_worker(Worker("0"))),
+    ],
+)
+def test_a_worker_that_restarts_or_leaves_loses_its_entries(event):
+    router = router_of(1)
+    send(router, [1, 2])
+    event(router)
+    assert send(router, [1, 2]) == ("0", 0)
