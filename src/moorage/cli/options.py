@@ -28,6 +28,7 @@ ProfileName = Annotated[
     str | None, Option("--profile", metavar="NAME", help=f"One of {', '.join(PROFILES)}.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Plot = Annotated[Path | None, Option(metavar="IMAGE", help="Draw the curves: PNG, SVG or PDF.")]
 AllRows = Annotated[bool, Option("--all", help="Print every row of a long table.")]
 Cpu = Annotated[str | None, Option(help="Cores, such as 2 or 500m.")]
 Memory = Annotated[str | None, Option(help="Such as 16Gi.")]

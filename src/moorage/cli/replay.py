@@ -1,7 +1,6 @@
-"""`moorage replay`."""
+"""`moorage replay placement`."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,7 +20,7 @@ from moorage.replay.placement import Outcome, Replay
 
 DEFAULT_LOAD = 130
 
-app = typer.Typer(help="Compare strategies on a trace.", no_args_is_help=True)
+app = typer.Typer(help="Compare strategies or policies on a trace.", no_args_is_help=True)
 
 
 @app.command()
@@ -50,9 +49,7 @@ def placement(
     ] = False,
     seeds: Annotated[int, typer.Option(min=1, max=1_000, help="Shuffles to average over.")] = 1,
     seed: Annotated[int, typer.Option(help="The first shuffle's seed.")] = 0,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="IMAGE", help="Draw the curves: PNG, SVG or PDF.")
-    ] = None,
+    plot: options.Plot = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Replay workloads on a fleet, and compare how well the strategies pack them."""
@@ -80,7 +77,7 @@ def placement(
             outcomes[name] = replaying.mean(runs)
 
     if plot is not None:
-        plotting.draw(plot, outcomes, replay.resource, inflated=load is not None)
+        plotting.draw_packing(plot, outcomes, replay.resource, inflated=load is not None)
     if as_json:
         method = {"resource": replay.resource, "inflate": load, "seeds": seeds, "seed": seed}
         display.print_json(method | {"strategies": outcomes_json(outcomes)})

@@ -4,10 +4,14 @@ import io
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moorage.formats import disk
 from moorage.model.errors import InvalidInput
-from moorage.replay.placement import Outcome
+from moorage.replay import placement, routing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -22,10 +26,10 @@ def check(path: Path) -> None:
         raise InvalidInput("a plot needs the extra 'plot'; from a clone, pip install '.[plot]'")
 
 
-def draw(path: Path, outcomes: Mapping[str, Outcome], resource: str, *, inflated: bool) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
+def draw_packing(
+    path: Path, outcomes: Mapping[str, placement.Outcome], resource: str, *, inflated: bool
+) -> None:
+    figure = _figure(8)
     axes = figure.subplots()
     for strategy, outcome in outcomes.items():
         positions = [position for position, _ in outcome.curve]
@@ -40,6 +44,33 @@ def draw(path: Path, outcomes: Mapping[str, Outcome], resource: str, *, inflated
         axes.set_ylim(bottom=parting)
     axes.grid(alpha=0.3)
     axes.legend(loc="upper left")
+    _save(figure, path)
+
+
+def draw_routing(path: Path, outcomes: Mapping[str, routing.Outcome], pooled: float) -> None:
+    figure = _figure(10)
+    hits, waits = figure.subplots(1, 2)
+    for policy, outcome in outcomes.items():
+        (line,) = waits.plot(outcome.curve[:-1], range(100), label=policy)
+        hits.bar_label(hits.barh(policy, outcome.hit_rate, color=line.get_color()), fmt=" %.1f")
+    hits.axvline(pooled, color="grey", linestyle="--", label=f"one pooled cache: {pooled:.1f}")
+    hits.set_xlim(0, 1.15 * max(pooled, 1))
+    hits.invert_yaxis()
+    hits.set_xlabel("blocks found in the cache, %")
+    hits.legend(loc="upper right")
+    waits.set(xlabel="modelled seconds to the first token", ylabel="requests, %")
+    waits.grid(alpha=0.3)
+    waits.legend(loc="lower right")
+    _save(figure, path)
+
+
+def _figure(width: float) -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, 4.5), layout="constrained")
+
+
+def _save(figure: "Figure", path: Path) -> None:
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
     disk.write_whole(path, image.getvalue())

@@ -1,0 +1,90 @@
+"""`moorage replay routing`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import structs
+from typer import Argument, Option
+
+from moorage.cli import display, options
+from moorage.formats.requests_file import read_requests
+from moorage.model import fields
+from moorage.model.errors import InvalidInput
+from moorage.replay import plot as plotting
+from moorage.replay import routing as replaying
+from moorage.replay.routing import Model
+from moorage.routing.router import POLICIES
+from moorage.routing.worker import MOST_BLOCKS
+
+COMPARED = tuple(each for each in POLICIES if each != "device-aware")  # a trace has no devices
+
+_MODEL = Model()
+
+
+def routing(
+    trace: Annotated[Path, Argument(metavar="TRACE", help="JSON lines, in the Mooncake format.")],
+    policy: Annotated[
+        list[str] | None, Option(metavar="NAME", help=f"Repeat it. Default: {', '.join(COMPARED)}.")
+    ] = None,
+    workers: Annotated[int, Option(min=1, max=1_000)] = _MODEL.workers,
+    cache_blocks: Annotated[
+        int, Option(min=0, max=MOST_BLOCKS, help="Of each worker.")
+    ] = _MODEL.cache_blocks,
+    block_tokens: Annotated[
+        int, Option(min=1, help="As the trace has them.")
+    ] = _MODEL.block_tokens,
+    prefill: Annotated[
+        int, Option(min=1, help="Tokens a second, on each worker.")
+    ] = _MODEL.prefill_tokens_per_second,
+    decode: Annotated[
+        int, Option(min=0, help="Milliseconds for a token.")
+    ] = _MODEL.decode_ms_per_token,
+    rate: Annotated[float, Option(help="Times the trace's rate of arrival.")] = _MODEL.rate,
+    seed: Annotated[int, Option(help="For the policies that draw.")] = 0,
+    plot: options.Plot = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Replay LLM requests on modelled workers, and compare the routing policies."""
+    if not 1e-6 <= rate <= 1e6:
+        raise InvalidInput("must be from a millionth to a million", ("--rate",))
+    if plot is not None:
+        plotting.check(plot)
+    names = (name for given in policy or COMPARED for name in given.split(","))
+    policies = [fields.field("--policy", fields.choice, name, POLICIES, "policy") for name in names]
+    model = Model(
+        workers=workers,
+        cache_blocks=cache_blocks,
+        block_tokens=block_tokens,
+        prefill_tokens_per_second=prefill,
+        decode_ms_per_token=decode,
+        rate=rate,
+    )
+    requests = read_requests(trace, block_tokens)
+    outcomes = {each: replaying.run(requests, model, each, seed) for each in policies}
+    pooled = replaying.pooled_hit_rate(requests, model)
+
+    if plot is not None:
+        plotting.draw_routing(plot, outcomes, pooled)
+    if as_json:
+        results = [
+            {"policy": name} | {k: v for k, v in structs.asdict(each).items() if k != "curve"}
+            for name, each in outcomes.items()
+        ]
+        method = {"requests": len(requests), **structs.asdict(model), "seed": seed}
+        return display.print_json(method | {"pooled_hit_rate": pooled, "policies": results})
+    display.say(f"{len(requests):,} requests on {workers:,} modelled workers")
+    display.say(f"one pooled cache would hit {pooled:.1f}% of the blocks\n")
+    rows = (
+        [
+            name,
+            f"{each.hit_rate:.1f}%",
+            f"{each.busiest:.2f}",
+            *(
+                f"{s:,.2f}s"
+                for s in (each.first_token_mean, each.first_token_p50, each.first_token_p99)
+            ),
+        ]
+        for name, each in sorted(outcomes.items(), key=lambda pair: -pair[1].hit_rate)
+    )
+    headings = ["policy", ">hit rate", ">busiest\nover mean", ">first token\nmean", ">p50", ">p99"]
+    return display.print_table(headings, rows)

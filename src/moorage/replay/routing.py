@@ -1,0 +1,92 @@
+"""Replays LLM requests through the real `Router`, onto modelled workers.
+
+A worker has a least-recently-used cache of blocks. It prefills one request at a time, at a fixed
+rate, skipping the longest cached prefix. It then decodes at a fixed pace, however many are open.
+"""
+
+import heapq
+import random
+from collections.abc import Callable, Sequence
+from itertools import count
+
+import numpy as np
+from msgspec import Struct
+
+from moorage.formats.requests_file import TracedRequest
+from moorage.routing import Router, Worker
+from moorage.routing.index import Index
+
+
+class Model(Struct, frozen=True, kw_only=True):
+    """`rate` multiplies the trace's rate of arrival."""
+
+    workers: int = 8
+    cache_blocks: int = 4_000
+    block_tokens: int = 512
+    prefill_tokens_per_second: int = 10_000
+    decode_ms_per_token: int = 30
+    rate: float = 1
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """`hit_rate` is a percentage of blocks. `busiest` is one worker's prefill over the mean."""
+
+    hit_rate: float
+    busiest: float
+    first_token_mean: float
+    first_token_p50: float
+    first_token_p99: float
+    curve: tuple[float, ...]  # seconds to the first token, at each percentile from 0 to 100
+
+
+def pooled_hit_rate(requests: Sequence[TracedRequest], model: Model) -> float:
+    """That of one cache as large as all the workers' together: the mark for a policy to aim at."""
+    cache = Index(model.workers * model.cache_blocks)
+    return _percent(sum(_serve(cache, request) for request in requests), requests)
+
+
+def run(requests: Sequence[TracedRequest], model: Model, policy: str, seed: int = 0) -> Outcome:
+    now = 0.0
+    workers = [Worker(str(i), cache_blocks=model.cache_blocks) for i in range(model.workers)]
+    router = Router(workers, policy=policy, clock=lambda: now, sample=random.Random(seed).randrange)
+    caches = [Index(model.cache_blocks) for _ in workers]
+    free_at, prefilled = [0.0] * len(workers), [0] * len(workers)
+    events: list[tuple[float, int, Callable[[], None]]] = []
+    order, hits, waits = count(), 0, []
+
+    for request in requests:
+        now = (request.timestamp - requests[0].timestamp) / 1_000 / model.rate
+        while events and events[0][0] <= now:
+            heapq.heappop(events)[2]()
+        permit = router.acquire(prefix=request.hash_ids)
+        worker = int(permit.worker.name)
+        cached = _serve(caches[worker], request)
+        tokens = max(request.input_length - cached * model.block_tokens, 0)
+        first_token = max(free_at[worker], now) + tokens / model.prefill_tokens_per_second
+        last_token = first_token + request.output_length * model.decode_ms_per_token / 1_000
+        heapq.heappush(events, (first_token, next(order), permit.responding))
+        heapq.heappush(events, (last_token, next(order), permit.release))
+        free_at[worker] = first_token
+        prefilled[worker] += tokens
+        hits += cached
+        waits.append(first_token - now)
+
+    curve = tuple(np.percentile(waits, range(101)).tolist())
+    return Outcome(
+        hit_rate=_percent(hits, requests),
+        busiest=max(prefilled) * len(workers) / sum(prefilled) if any(prefilled) else 1,
+        first_token_mean=sum(waits) / len(waits),
+        first_token_p50=curve[50],
+        first_token_p99=curve[99],
+        curve=curve,
+    )
+
+
+def _serve(cache: Index, request: TracedRequest) -> int:
+    cached = cache.match(request.hash_ids)
+    cache.add(request.hash_ids)
+    return cached
+
+
+def _percent(blocks: int, requests: Sequence[TracedRequest]) -> float:
+    return 100 * blocks / max(sum(len(request.hash_ids) for request in requests), 1)

@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+
+def line(timestamp, blocks, tokens=None):
+    tokens = 512 * len(blocks) if tokens is None else tokens
+    fields = {
+        "timestamp": timestamp,
+        "input_length": tokens,
+        "output_length": 10,
+        "hash_ids": blocks,
+    }
+    return json.dumps(fields) + "\n"
+
+
+def test_a_trace_small_enough_to_work_out_by_hand(moorage, file, tmp_path):
+    trace = file(
+        "t.jsonl", line(9_000, [1, 2, 3]) + line(0, [1, 2]) + "\n" + line(500, [1, 2], 600)
+    )
+    flags = "--workers", 2, "--prefill", 1_024, "--policy", "round-robin,prefix-aware", "--json"
+    result = json.loads(
+        moorage("replay", "routing", trace, *flags, "--plot", tmp_path / "p.png").out
+    )
+    in_turn, by_prefix = result["policies"]
+    assert result["pooled_hit_rate"] == by_prefix["hit_rate"] == pytest.approx(400 / 7)
+    assert (by_prefix["first_token_mean"], by_prefix["busiest"]) == (pytest.approx(2 / 3), 2)
+    assert in_turn["hit_rate"] == pytest.approx(200 / 7)
+    assert in_turn["first_token_mean"] == pytest.approx((1 + 600 / 1_024 + 0.5) / 3)
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ('{"timestamp": 1}', "missing required field input_length"),
+        (line(0, [1])[:-9], "truncated"),
+        (line(-1, [1]), "timestamp"),
+        (line(0, [1, 2, 3], 48), "--block-tokens"),
+    ],
+)
+def test_a_bad_line_is_named(moorage, file, bad, cause):
+    result = moorage("replay", "routing", file("t.jsonl", line(0, [1]) + bad))
+    assert (result.status, "t.jsonl, line 2" in result.err, cause in result.err) == (2, True, True)
