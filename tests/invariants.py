@@ -43,6 +43,9 @@ def _check_lifecycle(state, placements):
     assert {tenant: +amounts for tenant, amounts in state.quotas.held.items()} == held
     assert state.held.keys() == {name for name, book in books.items() if book.holds}
     assert state.heard.keys() == {n for n, b in books.items() if b.heartbeat and b.status != "down"}
+    serving = {each.id: each for each in placements if shape_of(each.request).life.service}
+    assert {id: p for members in state.members.of.values() for id, p in members.items()} == serving
+    assert state.gateways_heard.keys() <= state.gateways.keys()
     assert state.stuck.keys() <= state.held.keys()
     assert state.failed_on.keys() <= {each.id for each in placements}
     assert state.heads.keys() <= state.queue.slot_of.keys()

@@ -23,6 +23,7 @@ from moorage.model.records import (
     Ranked,
     Summary,
 )
+from moorage.model.services import Endpoint, Gateway, GatewayState, Service, Traffic
 from moorage.model.tenant import Tenant
 from moorage.model.workload import Workload
 from moorage.placement.strategies.custom import Candidates
@@ -37,8 +38,11 @@ __all__ = [
     "Demand",
     "Denied",
     "DrainStatus",
+    "Endpoint",
     "Explanation",
     "Fleet",
+    "Gateway",
+    "GatewayState",
     "HistoryGone",
     "Hold",
     "InvalidInput",
@@ -50,8 +54,10 @@ __all__ = [
     "Ranked",
     "Refusal",
     "Rollout",
+    "Service",
     "Summary",
     "Tenant",
+    "Traffic",
     "Unavailable",
     "Unplaceable",
     "Workload",

@@ -13,12 +13,12 @@ ROLES = ("admin", "read-only", "tenant", "gateway", "node", "join")
 
 # Written out apart from the server's own table. An administrator may call all but `join`.
 READS = """peek explain rank capacity placement placements node nodes assignments drain_status pick
-    waiting summary tenants changes"""
+    waiting summary tenants changes service services gateways"""
 ALLOWED = {
     "read-only": f"{READS} stranded rollouts",
     "tenant": f"""{READS} place place_all confirm renew pause resume stop release put_node remove_node
         report heartbeat drain undrain create_token tokens revoke_token""",
-    "gateway": "",
+    "gateway": "service gateway_heartbeat sign_off",
     "node": "join heartbeat assignments",
     "join": "join",
 }
@@ -27,6 +27,7 @@ BODIES = {
     "stranded": {"workloads": []},
     "adopt": {"workload": {"name": "adopted"}},
     "join": {"node": {"name": "own"}, "credential_sha256": "0" * 64},
+    "gateway_heartbeat": {"service": "chat"},
     "roll": {"nodes": []},
     "create_token": {"role": "join"},
 }

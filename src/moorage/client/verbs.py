@@ -32,6 +32,7 @@ from moorage.model.records import (
     Summary,
 )
 from moorage.model.selectors import SelectorLike
+from moorage.model.services import Gateway, GatewayState, Service, Traffic
 from moorage.model.tenant import Tenancy, Tenant
 from moorage.model.workload import Workload
 
@@ -279,6 +280,46 @@ def roll(
 
 def cancel_roll(owner: str) -> Steps[Rollout]:
     return _ask(Rollout, "DELETE", _path("rollouts/{}", owner))
+
+
+# Services and gateways
+
+
+def service(
+    name: str, *, tenant: str | None = None, after: int | None = None, wait: int = 0
+) -> Steps[Service]:
+    """With `wait`, block that long or until its workers change after `after`."""
+    path = _path("services/{}", name)
+    return _ask(Service, "GET", path, tenant=tenant, after=after, wait=wait, holds_for=wait)
+
+
+def services(*, tenant: str | None = None) -> Steps[list[Service]]:
+    return _all(Page[Service], _path("services"), tenant=tenant)
+
+
+def gateway_heartbeat(
+    name: str,
+    service: str,
+    *,
+    tenant: str | None = None,
+    traffic: Sequence[Traffic] = (),
+    seen: int = 0,
+) -> Steps[Service]:
+    body = {"service": service, "traffic": traffic, "seen": seen}
+    return _ask(Service, "PUT", _path("gateways/{}", name), body, tenant=tenant)
+
+
+def sign_off(name: str, *, tenant: str | None = None) -> Steps[None]:
+    return _tell("DELETE", _path("gateways/{}", name), tenant=tenant)
+
+
+def fence_gateway(name: str, *, tenant: str | None = None) -> Steps[Gateway]:
+    """It is recorded with the name of this client's token."""
+    return _ask(Gateway, "POST", _path("gateways/{}/fence", name), tenant=tenant)
+
+
+def gateways(*, tenant: str | None = None) -> Steps[list[GatewayState]]:
+    return _all(Page[GatewayState], _path("gateways"), tenant=tenant)
 
 
 # Tenants and tokens

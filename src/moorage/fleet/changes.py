@@ -8,16 +8,18 @@ from msgspec import Struct
 from moorage.model.drains import Rollout
 from moorage.model.errors import MoorageError
 from moorage.model.records import NodeState, Placement
+from moorage.model.services import Gateway
 from moorage.model.tenant import Tenant
 
-Value = Placement | NodeState | Tenant | Rollout
+Value = Placement | NodeState | Tenant | Rollout | Gateway
 
 
 class Change(Struct, frozen=True, gc=False):
-    """The whole new `value` of one workload, node, tenant or rolling drain, and the `cause` of it.
+    """The whole new `value` of one workload, node, tenant, rolling drain or gateway, and its `cause`.
 
     Keeping the last value of each is enough to follow a fleet. A workload is gone when its state is
-    `ended`, a node when the cause is `removed`, and a rolling drain when it is `finished`.
+    `ended`, a node when the cause is `removed`, a rolling drain when it is `finished`, and a gateway
+    when the cause is `signed_off` or `fenced`.
     """
 
     number: int

@@ -1,7 +1,7 @@
 """Drains: holds on a node, and one honest answer to "may I switch this machine off?".
 
-A node is drained only while every source, asked now, has nothing on it. The books and the node's
-agent are two sources. Whatever else can have work there is one more, in `FleetState.sources`.
+A node is drained only while every source, asked now, has nothing on it. The books, the node's
+agent and the gateways are sources. Whatever else can have work there is one more.
 """
 
 import re
@@ -39,6 +39,8 @@ def undrain(state: FleetState, book: Book, owner: str, force: bool) -> None:
             replacement = lifecycle.pending_replacement(state, placement)
             if replacement is not None and placement.state != "stopping":
                 lifecycle.ask_to_stop(state, replacement, "cancelled")
+            elif lifecycle.is_replaced(state, placement):
+                lifecycle.ask_to_stop(state, placement, "replaced")
 
 
 def _set_holds(state: FleetState, book: Book, holds: Iterable[Hold], cause: str) -> None:
@@ -61,6 +63,8 @@ def press(state: FleetState, book: Book) -> None:
         pending = lifecycle.pending_replacement(state, placement)
         if pending and pending.was == "reserved":  # lost before it ran
             lifecycle.ask_to_stop(state, pending, "cancelled")
+        elif lifecycle.is_replaced(state, placement):
+            lifecycle.hand_over(state, book.placements[placement.id])
         if _wants_replacement(book.placements[placement.id]):
             _replace(state, book.placements[placement.id])
         if overdue:
@@ -111,7 +115,9 @@ def status(state: FleetState, book: Book) -> DrainStatus:
 def in_the_books(state: FleetState, book: Book) -> Iterator[Blocker]:
     for placement in book.in_turn():
         reason = f"{placement.state} ({placement.cause})" if placement.cause else placement.state
-        if placement.replaced_by and placement.state != "stopping":
+        if placement.state != "stopping" and lifecycle.is_replaced(state, placement):
+            reason += f"; is replaced by {placement.replaced_by}, and waits for the gateways"
+        elif placement.replaced_by and placement.state != "stopping":
             reason += f"; waits for its replacement {placement.replaced_by} to run"
         elif book.holds and _wants_replacement(placement):
             why = _stand_in(state, placement)

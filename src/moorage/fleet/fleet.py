@@ -8,6 +8,7 @@ from typing import Literal
 from moorage.fleet import (
     adoption,
     drains,
+    gateways,
     health,
     heartbeats,
     lifecycle,
@@ -20,8 +21,8 @@ from moorage.fleet import (
     waiting,
 )
 from moorage.fleet.changes import Change, Journal
-from moorage.fleet.state import FleetState, Timing
-from moorage.model import fields, life, limits, profiles, quantities, selectors
+from moorage.fleet.state import FleetState, Timing, key_from
+from moorage.model import fields, life, limits, profiles, quantities, selectors, services
 from moorage.model import tenant as tenants
 from moorage.model.drains import DrainStatus, Hold, Rollout
 from moorage.model.errors import InvalidInput
@@ -41,6 +42,7 @@ from moorage.model.records import (
     Summary,
 )
 from moorage.model.selectors import SelectorLike
+from moorage.model.services import Gateway, GatewayState, Service, Traffic
 from moorage.model.tenant import Tenancy, Tenant
 from moorage.model.workload import Workload, cached_names
 from moorage.placement import strategies
@@ -98,7 +100,7 @@ class Fleet:
                 queue_patience=field("queue_patience", life.duration, queue_patience),
                 keep_ended=field("keep_ended", life.duration, keep_ended),
             ),
-            [drains.in_the_books, drains.known_to_the_agent],
+            [drains.in_the_books, drains.known_to_the_agent, gateways.still_routing],
         )
         self._command = passage.Command(self._state)
         self._lock = self._state.lock
@@ -379,6 +381,56 @@ class Fleet:
         """End a rolling drain. The nodes that it holds stay held."""
         with self._command as state:
             return rollouts.cancel(state, owner)
+
+    # Services and gateways
+
+    def service(self, name: str, *, tenant: str | None = None) -> Service:
+        """The workers that may be sent new requests. A service that nobody has named has none."""
+        with self._lock:
+            return gateways.service(self._state, key_from(name, tenant))
+
+    def services(self, *, tenant: str | None = None) -> list[Service]:
+        """Those with a workload on a node, of everyone or of one tenant."""
+        with self._lock:
+            keys = (key for key in self._state.members.of if tenant in (None, key[0]))
+            return [gateways.service(self._state, key) for key in keys]
+
+    def gateway_heartbeat(
+        self,
+        name: str,
+        service: str,
+        *,
+        tenant: str | None = None,
+        traffic: Sequence[Traffic] = (),
+        seen: int = 0,
+    ) -> Service:
+        """Report a gateway's traffic, and get the workers that it may use from now on.
+
+        `seen` is the `last_change` of the answer that it last acted on. `traffic` has each worker of
+        that answer, and each other on which it still has requests. Drains wait for those nodes.
+        """
+        key = optional("tenant", fields.name, tenant), field("name", fields.name, name)
+        service = field("service", fields.name, service)
+        traffic = field("traffic", fields.items, traffic, services.traffic, 2 * limits.LISTED)
+        seen = field("seen", fields.whole, seen, 0, limits.AMOUNT)
+        with self._command as state:
+            return gateways.heartbeat(state, key, service, traffic, seen)
+
+    def sign_off(self, name: str, *, tenant: str | None = None) -> None:
+        """Say, as a gateway, that it has stopped with nothing in flight."""
+        with self._command as state:
+            gateways.sign_off(state, key_from(name, tenant))
+
+    def fence_gateway(self, name: str, *, tenant: str | None = None, by: str = "admin") -> Gateway:
+        """Give your word that a gateway is really off."""
+        by = field("by", fields.name, by)
+        with self._command as state:
+            return gateways.fence(state, key_from(name, tenant), by)
+
+    def gateways(self, *, tenant: str | None = None) -> list[GatewayState]:
+        with self._lock:
+            own = (each for each in self._state.gateways.values() if tenant in (None, each.tenant))
+            return [gateways.shown(self._state, each) for each in own]
 
     # Looking
 

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import structs
 
 from moorage.fleet import placing
+from moorage.fleet.members import service_of
 from moorage.fleet.state import FleetState
 from moorage.model.errors import Conflict, Refusal, Unplaceable
 from moorage.model.fields import quote
@@ -65,8 +66,16 @@ def confirm(state: FleetState, old: Placement) -> Placement:
         deadline=old.deadline or (life.time_limit and now + life.time_limit),
     )
     if original := original_of(state, new):
-        ask_to_stop(state, original, "replaced")
+        hand_over(state, original)
     return new
+
+
+def hand_over(state: FleetState, original: Placement) -> None:
+    """Stop one whose replacement runs, unless a gateway may still have requests open on it."""
+    service = service_of(original)
+    followers = (g for g in state.gateways.values() if (g.tenant, g.service) == service)
+    if not any(original.node in gateway.nodes for gateway in followers):
+        ask_to_stop(state, original, "replaced")
 
 
 def renew(state: FleetState, old: Placement) -> Placement:
@@ -187,9 +196,16 @@ def original_of(state: FleetState, replacement: Placement) -> Placement | None:
 
 
 def pending_replacement(state: FleetState, original: Placement) -> Placement | None:
+    """One that has yet to run. Once it has, the move is final."""
+    found = _replacement(state, original)
+    return found if found and "reserved" in (found.state, found.was) else None
+
+
+def is_replaced(state: FleetState, original: Placement) -> bool:
+    return _replacement(state, original) is not None and not pending_replacement(state, original)
+
+
+def _replacement(state: FleetState, original: Placement) -> Placement | None:
     found = state.placements.get((original.tenant, original.replaced_by or ""))
-    return (
-        found
-        if found and found.replaces == original.workload and found.state != "stopping"
-        else None
-    )
+    is_its_own = found and found.replaces == original.workload and found.state != "stopping"
+    return found if is_its_own else None

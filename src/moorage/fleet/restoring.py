@@ -8,6 +8,7 @@ from moorage.fleet.state import FleetState
 from moorage.model.drains import Rollout
 from moorage.model.node import Report, parts_of
 from moorage.model.records import NodeState, Placement
+from moorage.model.services import Gateway
 from moorage.model.tenant import Tenant
 
 
@@ -24,6 +25,8 @@ def restore(state: FleetState, values: Iterable[Value], last_change: int) -> Non
                 state.engine.tenants[value.name] = value
             case Rollout():
                 state.rollouts[value.owner] = value
+            case Gateway():
+                state.gateways[value.tenant, value.name] = value
     state.journal.last = last_change
     state.engine.expect(len(nodes))
     for node in nodes:
@@ -36,6 +39,7 @@ def restore(state: FleetState, values: Iterable[Value], last_change: int) -> Non
             state.charge(placement)
             state.engine.learn(placement)
         state.file(placement)
+    state.members.restored(last_change)
     health.forgive_silence(state)
     state.queue.wake_for_node(None)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from threading import Condition, RLock
 
 from moorage.fleet.changes import Journal
+from moorage.fleet.members import Members, service_of
 from moorage.fleet.queue import Queue
 from moorage.fleet.quotas import Quotas
 from moorage.fleet.timers import Timers
@@ -17,6 +18,7 @@ from moorage.model.drains import Blocker, Rollout
 from moorage.model.errors import NotFound, Superseded
 from moorage.model.fields import quote
 from moorage.model.records import NodeState, Placement
+from moorage.model.services import Gateway, Traffic
 from moorage.model.workload import Key
 from moorage.placement.book import Book
 from moorage.placement.claim import Claim
@@ -52,6 +54,14 @@ class Head:
     tried: set[str] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class Heard:
+    """A gateway's last report."""
+
+    at: float
+    traffic: tuple[Traffic, ...]
+
+
 class FleetState:
     def __init__(
         self, engine: Engine, journal: Journal, timing: Timing, sources: list[Source]
@@ -67,23 +77,24 @@ class FleetState:
         self.placements: dict[Key, Placement] = {}  # in the order of their ids
         self.ended: OrderedDict[Key, Placement] = OrderedDict()  # oldest first
         self.rollouts: dict[str, Rollout] = {}
+        self.gateways: dict[Key, Gateway] = {}
 
         # Indexes of those facts.
         self.queue = Queue()
         self.quotas = Quotas(engine.tenants)
         self.timers = Timers(self.placements)
+        self.members = Members()
         self.held: dict[str, int] = {}  # nodes with a hold, and the change that made the first
 
         # What is known only while the fleet is in memory, and starts afresh after a restart.
         self.heard: OrderedDict[str, float] = OrderedDict()  # last heartbeats, oldest first
         self.listed: dict[str, int] = {}  # the change as of which an agent last listed its node
         self.told_untracked: dict[str, Mapping[str, int]] = {}  # as the journal last had it
+        self.gateways_heard: dict[Key, Heard] = {}
         self.braked: set[str | None] = set()
         self.heads: dict[int, Head] = {}  # by id
         self.stuck: dict[str, None] = {}  # held nodes with a workload that has nowhere to go
-        self.failed_on: dict[
-            int, set[str]
-        ] = {}  # by a workload's id, where replacements came to nothing
+        self.failed_on: dict[int, set[str]] = {}  # by id: where replacements came to nothing
 
     # Finding
 
@@ -94,7 +105,7 @@ class FleetState:
         return book
 
     def find(self, name: str, tenant: str | None, id: int | None) -> Placement | None:
-        placement = self.placements.get(_key(name, tenant))
+        placement = self.placements.get(key_from(name, tenant))
         if id is not None:
             id = fields.field("id", fields.whole, id, -limits.AMOUNT, limits.AMOUNT)
             if placement is not None and placement.id != id:
@@ -103,7 +114,7 @@ class FleetState:
 
     def placement(self, name: str, tenant: str | None, id: int | None) -> Placement:
         """The live placement of that name, or else the one that ended lately."""
-        placement = self.find(name, tenant, id) or self.ended.get(_key(name, tenant))
+        placement = self.find(name, tenant, id) or self.ended.get(key_from(name, tenant))
         if placement is None:
             owner = "" if tenant is None else f" of tenant {quote(tenant)}"
             raise NotFound(f"there is no workload {quote(name)}{owner}")
@@ -134,6 +145,8 @@ class FleetState:
     def file(self, placement: Placement) -> None:
         key = placement.tenant, placement.workload
         before = self.placements.get(key)
+        if service := service_of(placement):
+            self.members.file(service, placement, self.next_id())
         if before is None:
             self.ended.pop(key, None)
         elif before.state == "queued":
@@ -159,10 +172,13 @@ class FleetState:
         after = book.state()
         self.told_untracked[book.name] = book.untracked
         self.journal.add(cause, after)
+        if self.members.of:  # a hold or an address bears on the workers that are there
+            for service in filter(None, map(service_of, book.placements.values())):
+                self.members.touch(service, self.journal.last)
         return after
 
 
-def _key(name: object, tenant: object) -> Key:
+def key_from(name: object, tenant: object) -> Key:
     """Read as a `Workload` reads them, or a release by the number 7 would miss the name "7"."""
     if type(name) is str and (tenant is None or type(tenant) is str):
         return tenant, name

@@ -10,6 +10,7 @@ from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 from moorage.model.node import Node, Status
 from moorage.model.records import NodeState, State
+from moorage.model.services import Traffic
 from moorage.model.tenant import Tenancy
 from moorage.model.workload import Workload
 
@@ -44,6 +45,12 @@ class Heartbeat(Body):
     cached: list[str] | None = None
     workloads: list[str] | None = None
     starting: list[str] | None = None
+    seen: int = 0
+
+
+class GatewayHeartbeat(Body):
+    service: str
+    traffic: tuple[Traffic, ...] = ()
     seen: int = 0
 
 

@@ -34,6 +34,13 @@ def open_document(path: PathLike, section: str, columns: Collection[str], limit:
     return tables.read_table(name, text, section, columns, limit)
 
 
+def open_tree(path: PathLike) -> Document:
+    """Read a file that is YAML or JSON, and never a table."""
+    name, text = disk.display_name(path), disk.read_text(path)
+    is_json = _KINDS.get(PurePath(path).suffix.lower()) == "json"
+    return trees.read_json(name, text) if is_json else trees.read_yaml(name, text)
+
+
 def sections(document: Document, main: str, known: Collection[str]) -> Document:
     """The document with its top level checked. `x-` fields are free, as a home for YAML anchors."""
     if isinstance(document.data, list):

@@ -15,6 +15,7 @@ from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 from moorage.model.node import Node
 from moorage.model.records import NodeState, Placement
+from moorage.model.services import Gateway
 from moorage.model.tenant import Tenant
 from moorage.model.workload import Shape, Workload, assemble, shape_of
 
@@ -25,6 +26,7 @@ KINDS: dict[str, type[Value]] = {
     "node": NodeState,
     "tenant": Tenant,
     "rollout": Rollout,
+    "gateway": Gateway,
 }
 KIND_OF = {kind: name for name, kind in KINDS.items()}
 FIELDS: dict[type, dict[str, None]] = {

@@ -73,5 +73,5 @@ def moment(value: object) -> float:
 
 
 def metadata(value: object) -> FrozenMap[str]:
-    """Free-form text by key. Moorage stores it and hands it back, and reads nothing into it."""
+    """Free-form text by key. Only a gateway reads into it, and only the keys under `gateway/`."""
     return fields.mapping(value, label_key, lambda _, item: fields.text(item, limits.METADATA))

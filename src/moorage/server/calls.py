@@ -95,6 +95,11 @@ class Call:
         )
 
     @property
+    def signature(self) -> str:
+        """Who gave their word, for the record."""
+        return f"{self.caller.name[:200]} ({self.caller.id})"
+
+    @property
     def is_confined(self) -> bool:
         """Whether the caller may see only its own part of the fleet."""
         return self.caller.role not in ("admin", "read-only")

@@ -8,6 +8,7 @@ from moorage.fleet.changes import Change
 from moorage.formats import wire
 from moorage.model.drains import Rollout
 from moorage.model.records import NodeState, Placement
+from moorage.model.services import Gateway
 from moorage.model.tenant import Tenant
 from moorage.server.feed import OnNode
 from moorage.store.base import Row, StoredEvent
@@ -29,6 +30,9 @@ def stored(change: Change, now: float, keep_ended: float) -> tuple[Row, StoredEv
             key = tenant = value.name
         case Rollout():
             key, tenant, gone = value.owner, None, value.finished
+        case Gateway():
+            key, tenant = f"{value.tenant or ''}\x1f{value.name}", value.tenant
+            gone = change.cause in ("signed_off", "fenced")
     event = wire.Event(change.number, now, kind, change.cause, msgspec.Raw(encoded))
     return (
         Row(kind, key, position, expires, None if gone else encoded.decode()),

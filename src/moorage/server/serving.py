@@ -4,7 +4,6 @@ import asyncio
 import gc
 import signal
 import socket
-import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,9 +11,9 @@ import structlog
 import uvicorn
 import uvloop
 
+from moorage import listening
 from moorage.client import saved_tokens
 from moorage.model.access import digest, new_secret
-from moorage.model.errors import InvalidInput, Unavailable
 from moorage.server.app import application
 from moorage.server.keeper import Keeper
 from moorage.server.settings import Settings
@@ -31,11 +30,12 @@ def serve(settings: Settings, admin_secret: str | None, *, new_admin: bool) -> N
     # A call's objects live until its commit. Collecting sooner only walks them, and ages them.
     gc.set_threshold(20_000)
     store = open_store(settings.db)
-    _check_tls(settings)
-    with _listen(*settings.listen) as listener:
+    listening.trusting(settings.tls_ca)
+    listening.serving_tls(settings.tls_cert, settings.tls_key)
+    with listening.listen(*settings.listen) as listener:
         host, port = listener.getsockname()[:2]
         scheme = "https" if settings.tls_cert else "http"
-        url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+        url = listening.url_of(scheme, host, port)
         everywhere = host in ("0.0.0.0", "::")
         advertised = settings.advertise or (
             f"{scheme}://{socket.gethostname()}:{port}" if everywhere else url
@@ -105,26 +105,3 @@ async def _run(keeper: Keeper, listener: socket.socket) -> None:
     with suppress(asyncio.CancelledError):
         await keeping
     log.info("stopped")
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, port), family=family, backlog=4_096)
-    except (OSError, UnicodeError) as error:
-        raise Unavailable(
-            f"cannot listen on {host}:{port}: {error}; choose another --listen"
-        ) from None
-
-
-def _check_tls(settings: Settings) -> None:
-    try:
-        ssl.create_default_context(cafile=settings.tls_ca)
-        if settings.tls_cert is not None:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-                settings.tls_cert, settings.tls_key
-            )
-    except OSError as error:
-        raise InvalidInput(
-            f"the TLS files cannot be used: {error}; give matching PEM files"
-        ) from None

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from moorage import listening
 from moorage.fleet.fleet import Fleet
 from moorage.formats import disk, trees
 from moorage.model import fields, profiles
@@ -39,13 +40,6 @@ class Settings(Struct, frozen=True, kw_only=True):
     fleet: dict[str, Any] = {}
 
 
-def _host_and_port(value: object) -> tuple[str, int]:
-    host, colon, port = fields.name(value).rpartition(":")
-    if not (colon and host):
-        raise InvalidInput(f"expected HOST:PORT, such as 127.0.0.1:7447, not {quote(value)}")
-    return host.strip("[]"), fields.whole(port, 0, 65_535)
-
-
 def _url(value: object) -> str:
     url = fields.name(value)
     if not url.startswith(("http://", "https://")) or not urlsplit(url).netloc:
@@ -69,7 +63,7 @@ def _file(value: object) -> str:
 
 _PARSERS: dict[str, Any] = {
     "db": lambda value: fields.name(value, 4_096),
-    "listen": _host_and_port,
+    "listen": listening.host_and_port,
     "advertise": _url,
     "tls_cert": _file,
     "tls_key": _file,

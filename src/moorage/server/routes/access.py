@@ -48,9 +48,9 @@ def create_token(call: Call) -> Reply:
             )
     if asked.role == "node":
         raise InvalidInput("a node gets its own by joining; make a join token", ("role",))
-    if asked.role != "join" and (asked.role == "tenant") != (tenant is not None):
+    if asked.role not in ("join", "gateway") and (asked.role == "tenant") != (tenant is not None):
         raise InvalidInput(
-            "goes with the roles tenant and join, and the first needs it", ("tenant",)
+            "goes with the roles tenant, join and gateway, and the first needs it", ("tenant",)
         )
     if tenant is not None and ("." in tenant or "/" in tenant):
         raise InvalidInput("starts the names of its nodes, so it cannot have . or /", ("tenant",))

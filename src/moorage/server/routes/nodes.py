@@ -182,9 +182,7 @@ async def assignments(call: Call) -> Assignments:
 @route("POST /v1/nodes/{name}/fence", ADMIN, NodeInfo)
 def fence(call: Call) -> NodeInfo:
     """Give your word that a machine is really off. It is recorded with your token's name."""
-    return call.shown(
-        call.fleet.fence(call.node(), by=f"{call.caller.name[:200]} ({call.caller.id})")
-    )
+    return call.shown(call.fleet.fence(call.node(), by=call.signature))
 
 
 @route("DELETE /v1/brake", ADMIN, None, query=TENANT, statuses=(204,))

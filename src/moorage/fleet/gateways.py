@@ -1,0 +1,128 @@
+"""Gateways: what they are told of a service, and how they hold up a drain.
+
+A gateway goes on using what it last knew, so it blocks every node that it has been told of until it
+reports having let go of it. That list is a stored fact, and outlives the workloads and the server.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from moorage.fleet.state import FleetState, Heard
+from moorage.model import limits
+from moorage.model.drains import Blocker
+from moorage.model.errors import InvalidInput, NotFound
+from moorage.model.fields import quote
+from moorage.model.services import Endpoint, Gateway, GatewayState, Service, Traffic
+from moorage.model.workload import Key, shape_of
+from moorage.placement.book import Book
+
+SILENT_SECONDS = 10
+
+
+def service(state: FleetState, key: Key) -> Service:
+    in_flight: Counter[str] = Counter()
+    for gateway in state.gateways.values():
+        if (gateway.tenant, gateway.service) == key and not _is_silent(state, gateway):
+            for each in state.gateways_heard[gateway.tenant, gateway.name].traffic:
+                in_flight[each.worker] += each.in_flight
+    workers = []
+    for placement in state.members.of.get(key, {}).values():
+        book, life = state.engine.book_of(placement), shape_of(placement.request).life
+        if placement.state == "running" and not book.holds:
+            workers.append(
+                Endpoint(
+                    workload=placement.workload,
+                    node=book.name,
+                    address=book.machine.address,
+                    port=life.port or 0,
+                    has_gpu=bool(placement.gpus),
+                    metadata=dict(life.metadata),
+                    in_flight=in_flight[placement.workload],
+                )
+            )
+    return Service(
+        name=key[1], tenant=key[0], last_change=state.journal.last, workers=tuple(workers)
+    )
+
+
+def heartbeat(
+    state: FleetState, key: Key, followed: str, traffic: Sequence[Traffic], seen: int
+) -> Service:
+    """A report can arrive late. One made before the gateway was last told of a node frees nothing."""
+    tenant, name = key
+    old = state.gateways.get(key)
+    if old is None and len(state.gateways) >= limits.GATEWAYS:
+        raise InvalidInput(
+            f"a fleet is limited to {limits.GATEWAYS:,} gateways; fence the dead ones"
+        )
+    books = state.engine.books
+    traffic = [t for t in traffic if t.node in books and _may_reach(tenant, books[t.node])]
+    state.gateways_heard[key] = Heard(state.timing.monotonic(), tuple(traffic))
+    answer = service(state, (tenant, followed))
+    reported, handed = {each.node for each in traffic}, {each.node for each in answer.workers}
+    nodes = reported | handed
+    if old is not None and not old.told <= seen <= state.journal.last:
+        nodes.update(old.nodes)
+    if old is None or handed - reported or (old.service, set(old.nodes)) != (followed, nodes):
+        state.gateways[key] = new = Gateway(
+            name=name,
+            tenant=tenant,
+            service=followed,
+            nodes=tuple(sorted(nodes)),
+            told=state.next_id(),
+        )
+        state.journal.add("joined" if old is None else "reported", new)
+    return structs.replace(answer, last_change=state.journal.last)
+
+
+def _may_reach(tenant: str | None, book: Book) -> bool:
+    return book.machine.tenant in (None, tenant)
+
+
+def sign_off(state: FleetState, key: Key) -> None:
+    if key in state.gateways:
+        _forget(state, key, "signed_off", None)
+
+
+def fence(state: FleetState, key: Key, by: str) -> Gateway:
+    if key not in state.gateways:
+        raise NotFound(f"there is no gateway {quote(key[1])}")
+    return _forget(state, key, "fenced", by)
+
+
+def _forget(state: FleetState, key: Key, cause: str, by: str | None) -> Gateway:
+    gone = structs.replace(state.gateways.pop(key), nodes=(), fenced_by=by)
+    state.gateways_heard.pop(key, None)
+    state.journal.add(cause, gone)
+    return gone
+
+
+def shown(state: FleetState, gateway: Gateway) -> GatewayState:
+    heard = state.gateways_heard.get((gateway.tenant, gateway.name))
+    return GatewayState(
+        **structs.asdict(gateway),
+        silent=_is_silent(state, gateway),
+        traffic=heard.traffic if heard else (),
+    )
+
+
+def _is_silent(state: FleetState, gateway: Gateway) -> bool:
+    heard = state.gateways_heard.get((gateway.tenant, gateway.name))
+    return heard is None or state.timing.monotonic() - heard.at > SILENT_SECONDS
+
+
+def still_routing(state: FleetState, book: Book) -> Iterator[Blocker]:
+    for key, gateway in state.gateways.items():
+        if book.name not in gateway.nodes:
+            continue
+        if _is_silent(state, gateway):
+            reason = "is silent; fence it if it is off"
+        elif n := sum(
+            t.in_flight for t in state.gateways_heard[key].traffic if t.node == book.name
+        ):
+            reason = f"has {n:,} request{'s' * (n > 1)} in flight"
+        else:
+            reason = "has yet to confirm that it sends nothing" if book.holds else "routes there"
+        yield Blocker(source="gateway", name=gateway.name, tenant=gateway.tenant, reason=reason)

@@ -1,0 +1,65 @@
+"""What a fleet knows of services, and of the gateways that route to them."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from moorage.model import fields
+from moorage.model.errors import InvalidInput
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """A running workload that gateways may route to. `in_flight` is as they last reported it."""
+
+    workload: str
+    node: str
+    address: str | None
+    port: int
+    has_gpu: bool
+    metadata: Mapping[str, str]
+    in_flight: int
+
+
+class Service(Struct, frozen=True, kw_only=True):
+    """A service's workers as of change `last_change`: those that run, on a node with no hold."""
+
+    name: str
+    tenant: str | None
+    last_change: int
+    workers: tuple[Endpoint, ...]
+
+
+class Traffic(Struct, frozen=True):
+    """A worker that a gateway uses, or that it has dropped and still has requests open on."""
+
+    worker: str
+    node: str
+    in_flight: int
+
+
+class Gateway(Struct, frozen=True, kw_only=True):
+    """A gateway, and the `nodes` that it may be sending to, as of change `told`."""
+
+    name: str
+    tenant: str | None
+    service: str
+    nodes: tuple[str, ...]
+    told: int
+    fenced_by: str | None = None
+
+
+class GatewayState(Gateway, frozen=True, kw_only=True):
+    """A gateway with its last report."""
+
+    silent: bool
+    traffic: tuple[Traffic, ...]
+
+
+def traffic(value: object) -> Traffic:
+    if not isinstance(value, Traffic):
+        raise InvalidInput(f"expected a Traffic, not {fields.quote(value)}")
+    return Traffic(
+        fields.field("worker", fields.name, value.worker),
+        fields.field("node", fields.name, value.node),
+        fields.field("in_flight", fields.whole, value.in_flight, 0, 10**9),
+    )

@@ -1,0 +1,89 @@
+"""Services, and the gateways that follow them."""
+
+import asyncio
+import time
+
+from msgspec import structs
+
+from moorage.formats.bodies import GatewayHeartbeat, Page
+from moorage.model.services import Gateway, GatewayState, Service
+from moorage.server.calls import ADMIN, READERS, Call, route
+from moorage.server.feed import ANY
+from moorage.server.routes import paging
+from moorage.server.routes.workloads import MAX_WAIT, TENANT
+
+GATEWAYS = (*ADMIN, "gateway")
+
+
+def _shown(call: Call, service: Service) -> Service:
+    """A tenant is not told the addresses of shared nodes."""
+    if call.caller.role != "tenant":
+        return service
+    books = call.term.state.engine.books
+    workers = (
+        each if books[each.node].machine.tenant else structs.replace(each, address=None)
+        for each in service.workers
+    )
+    return structs.replace(service, workers=tuple(workers))
+
+
+def _key(each: Service | Gateway) -> str:
+    return f"{each.tenant or ''}/{each.name}"
+
+
+@route("GET /v1/services", READERS, Page[Service], query=TENANT | paging.PAGED)
+def services(call: Call) -> Page[Service]:
+    """List the services that have a workload on a node."""
+    found = call.fleet.services(tenant=call.tenant)
+    return paging.page(call, found, _key, lambda each: _shown(call, each))
+
+
+@route(
+    "GET /v1/services/{name}",
+    (*READERS, "gateway"),
+    Service,
+    query=TENANT | {"after": int, "wait": int},
+)
+async def service(call: Call) -> Service:
+    """A service's workers. With `wait`, hold the answer until they change after change `after`."""
+    term, name, tenant = call.term, call.path["name"], call.tenant
+    after = call.query.get("after", term.state.journal.last)
+    end = time.monotonic() + min(call.query.get("wait", 0), MAX_WAIT)
+    while not (term.feed.closed or term.state.members.may_have_changed((tenant, name), after)):
+        if (left := end - time.monotonic()) <= 0:
+            break
+        await term.feed.wait(ANY, left)
+        await asyncio.sleep(0.005)  # a busy fleet commits far more often than this need look
+    return _shown(call, call.fleet.service(name, tenant=tenant))
+
+
+@route(
+    "PUT /v1/gateways/{name}",
+    GATEWAYS,
+    Service,
+    body=GatewayHeartbeat,
+    query=TENANT,
+    remembered=False,
+)
+def gateway_heartbeat(call: Call) -> Service:
+    """Report a gateway's traffic, and get the workers that it may use."""
+    body = structs.asdict(call.body)
+    return call.fleet.gateway_heartbeat(call.path["name"], tenant=call.tenant, **body)
+
+
+@route("DELETE /v1/gateways/{name}", GATEWAYS, None, query=TENANT, statuses=(204,))
+def sign_off(call: Call) -> None:
+    """A gateway's own word that it has stopped, with nothing in flight."""
+    call.fleet.sign_off(call.path["name"], tenant=call.tenant)
+
+
+@route("POST /v1/gateways/{name}/fence", ADMIN, Gateway, query=TENANT)
+def fence_gateway(call: Call) -> Gateway:
+    """Give your word that a gateway is really off. It is recorded with your token's name."""
+    return call.fleet.fence_gateway(call.path["name"], tenant=call.tenant, by=call.signature)
+
+
+@route("GET /v1/gateways", READERS, Page[GatewayState], query=TENANT | paging.PAGED)
+def gateways(call: Call) -> Page[GatewayState]:
+    """List gateways, with their last reports."""
+    return paging.page(call, call.fleet.gateways(tenant=call.tenant), _key)
