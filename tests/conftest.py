@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 from moorage import Fleet
 from moorage.cli import main
 from tests import invariants
+from tests.gateway.rig import gateway, workers  # noqa: F401 - fixtures
 from tests.services import agent, db, postgres, serve  # noqa: F401 - fixtures
 
 settings.register_profile(

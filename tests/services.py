@@ -82,7 +82,9 @@ class Process:
         self.log = folder / f"{arguments[0]}-{secrets.token_hex(3)}.log"
         self.command = [sys.executable, "-m", "moorage", *map(str, arguments)]
         own = {key: value for key, value in os.environ.items() if not key.startswith("MOORAGE_")}
-        self.variables = own | {"XDG_CONFIG_HOME": str(folder)} | variables
+        self.variables = (
+            own | dict.fromkeys(("XDG_CONFIG_HOME", "XDG_STATE_HOME"), str(folder)) | variables
+        )
         self.launch()
 
     def launch(self):

@@ -14,7 +14,7 @@ import typer
 from moorage.cli import app
 from moorage.server.routes import ROUTES
 
-PUBLIC_MODULES = ("moorage", "moorage.client", "moorage.formats")
+PUBLIC_MODULES = ("moorage", "moorage.client", "moorage.formats", "moorage.routing")
 
 
 def signature(function):

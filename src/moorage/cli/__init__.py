@@ -10,12 +10,24 @@ from typing import Annotated
 
 import typer
 
-from moorage.cli import access, agent, ask, demo, node, place, replay, serve, workload
+from moorage.cli import (
+    access,
+    agent,
+    ask,
+    demo,
+    gateway,
+    node,
+    place,
+    replay,
+    replay_routing,
+    serve,
+    workload,
+)
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
 from moorage.store.base import StoreRefused
 
 app = typer.Typer(
-    help="Place workloads on a fleet of machines, and explain any refusal. Try: moorage demo",
+    help="Place workloads, route requests and drain machines. Try: moorage demo",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -27,9 +39,11 @@ app.command()(place.place)
 app.command()(ask.explain)
 app.command()(ask.rank)
 app.command()(ask.capacity)
+replay.app.command()(replay_routing.routing)
 app.add_typer(replay.app, name="replay")
 app.command()(serve.serve)
 app.command()(agent.agent)
+app.add_typer(gateway.app, name="gateway")
 app.add_typer(node.app, name="node")
 app.add_typer(workload.app, name="workload")
 app.add_typer(access.tenant_app, name="tenant")

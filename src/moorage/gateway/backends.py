@@ -1,0 +1,115 @@
+"""The gateway's side of each worker: how to reach it, and what it has done."""
+
+import asyncio
+import ssl
+import string
+from collections.abc import Callable, Iterable
+from urllib.parse import quote, urlsplit
+
+import structlog
+
+from moorage.gateway import headers, probes
+from moorage.gateway.metrics import Tally
+from moorage.gateway.pool import Pool
+from moorage.gateway.settings import Settings
+from moorage.gateway.targets import Target
+from moorage.routing import Router
+
+FAILED_CHECKS = 2  # in a row; one late answer from a busy worker proves little
+RECHECK_SECONDS = 0.5
+
+_IN_A_HEADER = string.punctuation.replace("%", "")
+
+log = structlog.get_logger()
+
+
+class Backend:
+    def __init__(self, target: Target, tls: ssl.SSLContext, *, checks_keys: bool) -> None:
+        url = urlsplit(target.url)
+        is_secure = url.scheme == "https"
+        port = url.port or (443 if is_secure else 80)
+        self.name = target.worker.name
+        self.pool = Pool(url.hostname or "", port, tls if is_secure else None)
+        self.host = url.netloc.encode()
+        self.line = b"%b: %b\r\n" % (headers.WORKER, quote(self.name, _IN_A_HEADER).encode())
+        self.tally = Tally()
+        self.has_left = False
+        self.checker: asyncio.Task[None] | None = None
+        self._checks_keys = checks_keys
+        self.describe(target)
+
+    def describe(self, target: Target) -> None:
+        """A key that the gateway has checked is not passed on."""
+        self.target = target
+        self.credentials = b"" if self._checks_keys else None
+        if target.key is not None:
+            self.credentials = b"authorization: Bearer %b\r\n" % target.key.encode()
+
+
+class Backends:
+    """Keeps the router's workers in step with a list of targets, and checks their health."""
+
+    def __init__(
+        self, settings: Settings, router: Router, tls: ssl.SSLContext, changed: Callable[[], None]
+    ) -> None:
+        self.by_name: dict[str, Backend] = {}
+        self.unchecked: set[Backend] = set()
+        self.have_models = False
+        self._settings, self._router, self._tls, self._changed = settings, router, tls, changed
+
+    def set(self, targets: Iterable[Target]) -> None:
+        """A worker that leaves gets nothing new, and finishes what it has."""
+        wanted = {each.worker.name: each for each in targets}
+        for name, backend in list(self.by_name.items()):
+            old, new = backend.target, wanted.get(name)
+            if new is None or (new.url, new.node) != (old.url, old.node):
+                self._remove(backend)
+        for name, target in wanted.items():
+            if name not in self.by_name:
+                self._add(target)
+            elif target != self.by_name[name].target:
+                self.by_name[name].describe(target)
+                self._router.put_worker(target.worker)
+        self.have_models = any(each.worker.models for each in wanted.values())
+        self._changed()
+
+    def _add(self, target: Target) -> None:
+        backend = Backend(target, self._tls, checks_keys=self._settings.keys is not None)
+        self.by_name[backend.name] = backend
+        self._router.put_worker(target.worker)
+        if (path := self._settings.health_path) is not None:
+            self.unchecked.add(backend)
+            backend.checker = asyncio.create_task(self._check(backend, path.encode()))
+        log.info("worker joined", worker=backend.name, url=target.url)
+
+    def _remove(self, backend: Backend) -> None:
+        del self.by_name[backend.name]
+        self._router.remove_worker(backend.name)
+        self.unchecked.discard(backend)
+        backend.has_left = True
+        backend.pool.close()
+        if backend.checker is not None:
+            backend.checker.cancel()
+        log.info("worker left", worker=backend.name)
+
+    async def _check(self, backend: Backend, path: bytes) -> None:
+        """Any answer below 500 passes: a 404 or a 401 shows that a server is there, too."""
+        failures, interval = 0, self._settings.health_interval
+        while True:
+            try:
+                status, _ = await probes.get(backend.pool, backend.host, path, backend.credentials)
+                fault = f"answered {status}" if status >= 500 and status != 501 else None
+            except OSError as error:
+                fault = str(error) or "did not answer in time"
+            if fault is None:
+                self._router.checked(backend.name, passed=True)
+                if failures >= FAILED_CHECKS:
+                    log.info("worker is healthy", worker=backend.name)
+            elif failures + 1 >= FAILED_CHECKS:
+                self._router.checked(backend.name, passed=False)
+                if failures + 1 == FAILED_CHECKS:
+                    log.warning("worker fails its checks", worker=backend.name, cause=fault)
+            failures = 0 if fault is None else failures + 1
+            self.unchecked.discard(backend)
+            self._changed()
+            await asyncio.sleep(interval if fault is None else min(interval, RECHECK_SECONDS))

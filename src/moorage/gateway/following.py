@@ -1,0 +1,111 @@
+"""Follows a service on a server: takes its workers, and reports what is still in flight where.
+
+While the server is away the last known workers stay in use, and a drain waits for this gateway.
+"""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+
+import structlog
+
+from moorage.client import AsyncClient
+from moorage.gateway import targets
+from moorage.gateway.proxy import Proxy
+from moorage.model.errors import Denied, InvalidInput, MoorageError
+from moorage.model.services import Service, Traffic
+
+REPORT_SECONDS = 2
+LEAVING_SECONDS = 0.2  # between reports, while a drain may be waiting for the next
+RETRY_SECONDS = 0.5
+SIGN_OFF_SECONDS = 8
+
+log = structlog.get_logger()
+
+
+class Follower:
+    def __init__(self, proxy: Proxy, name: str, service: str) -> None:
+        self._proxy, self._name, self._service = proxy, name, service
+        self._tenant = proxy.settings.tenant
+        self._client = AsyncClient(retry_for=0)
+        self._seen = 0
+        self._given: list[tuple[str, str]] = []  # each worker's name and node
+        self._skipped: set[tuple[str, str]] = set()
+        self._fault = ""
+
+    async def start(self) -> None:
+        """A wrong token stops a start. A server that is away does not."""
+        try:
+            await self._report()
+        except (Denied, InvalidInput):
+            raise
+        except MoorageError as error:
+            self._note(error)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                if await self._report():
+                    await asyncio.sleep(0.02)
+                elif any(each.has_left for each in self._proxy.in_flight()):
+                    await asyncio.sleep(LEAVING_SECONDS)
+                else:
+                    await self._client.service(
+                        self._service, tenant=self._tenant, after=self._seen, wait=REPORT_SECONDS
+                    )
+            except Exception as error:  # whatever it is, the traffic must go on
+                self._note(error)
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _report(self) -> bool:
+        """True if the server has yet to hear what this has changed."""
+        traffic = self._traffic()
+        service = await self._client.gateway_heartbeat(
+            self._name, self._service, tenant=self._tenant, traffic=traffic, seen=self._seen
+        )
+        self._use(service)
+        is_first, self._seen = not self._proxy.is_following, service.last_change
+        if is_first:
+            self._proxy.is_following, self._fault = True, ""
+            log.info("following", service=self._service, name=self._name)
+        return is_first or {t.node for t in traffic} != {t.node for t in self._traffic()}
+
+    def _traffic(self) -> list[Traffic]:
+        """Every worker that we were last given, and every other with requests still open."""
+        counts = Counter(dict.fromkeys(self._given, 0))
+        counts.update((each.name, each.target.node or "") for each in self._proxy.in_flight())
+        return [Traffic(worker, node, count) for (worker, node), count in counts.items()]
+
+    def _use(self, service: Service) -> None:
+        usable, skipped = [], set()
+        for endpoint in service.workers:
+            try:
+                usable.append(targets.from_service(endpoint, self._proxy.settings))
+            except InvalidInput as error:
+                skipped.add((endpoint.workload, str(error)))
+        for workload, cause in skipped - self._skipped:
+            log.warning("worker skipped", worker=workload, cause=cause)
+        self._skipped = skipped
+        self._given = [(each.workload, each.node) for each in service.workers]
+        self._proxy.backends.set(usable)
+
+    def _note(self, error: Exception) -> None:
+        self._proxy.is_following = False
+        if str(error) != self._fault:
+            self._fault = str(error)
+            log.error("not following; the last known workers stay in use", cause=self._fault)
+
+    async def sign_off(self) -> None:
+        """Only once nothing is in flight."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SIGN_OFF_SECONDS), self._client:
+                while self._seen:
+                    try:
+                        return await self._client.sign_off(self._name, tenant=self._tenant)
+                    except Denied:
+                        break
+                    except MoorageError:
+                        await asyncio.sleep(RETRY_SECONDS)
+        if self._seen:
+            log.error("could not sign off; drains wait until it is back or fenced", name=self._name)
+        return None

@@ -1,0 +1,105 @@
+"""Prometheus metrics. A request only adds to plain integers, which are gathered when asked for."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+if TYPE_CHECKING:
+    from moorage.gateway.proxy import Proxy
+
+CONTENT_TYPE = b"text/plain; version=0.0.4"
+ERRORS = ("unreachable", "timeout", "broken", "overloaded", "status_5xx")
+_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_NAME = "moorage_gateway_"
+
+
+class Tally:
+    """What one worker has been sent, and how that went."""
+
+    def __init__(self) -> None:
+        self.requests = self.blocks = self.hits = 0
+        self.errors: Counter[str] = Counter()
+        self.buckets = [0] * (len(_SECONDS) + 1)
+        self.seconds = 0.0
+
+    def first_byte(self, seconds: float) -> None:
+        self.buckets[bisect_left(_SECONDS, seconds)] += 1
+        self.seconds += seconds
+
+
+class _Gatherer(Collector):
+    def __init__(self, proxy: "Proxy") -> None:
+        self._proxy = proxy
+
+    def collect(self) -> Iterator[Metric]:
+        proxy = self._proxy
+        yield GaugeMetricFamily(f"{_NAME}connections", "Of clients.", len(proxy.connections))
+        yield GaugeMetricFamily(f"{_NAME}queued", "Requests that wait.", len(proxy.waiting.lane_of))
+        refusals = CounterMetricFamily(f"{_NAME}refusals", "Our own errors.", labels=["status"])
+        for status, count in sorted(proxy.refusals.items()):
+            refusals.add_metric([str(status)], count)
+        yield refusals
+        if proxy.settings.service:
+            yield GaugeMetricFamily(
+                f"{_NAME}following", "1 if the server answers.", proxy.is_following
+            )
+        yield from self._gauges()
+        yield from self._tallies()
+
+    def _gauges(self) -> Iterator[Metric]:
+        states = {each.worker.name: each for each in self._proxy.router.workers()}
+        leaving = Counter(each.name for each in self._proxy.in_flight() if each.has_left)
+        in_flight = {name: each.in_flight + leaving[name] for name, each in states.items()}
+        for name, help, values in (
+            ("in_flight", "Open requests.", {**leaving, **in_flight}),
+            (
+                "occupancy",
+                "The load that policies read.",
+                {n: s.occupancy for n, s in states.items()},
+            ),
+            (
+                "queued_blocks",
+                "Awaiting a first byte.",
+                {n: s.queued_blocks for n, s in states.items()},
+            ),
+            ("indexed_blocks", "Thought cached.", {n: s.indexed_blocks for n, s in states.items()}),
+            ("up", "1 if in service.", {n: s.ready and not s.inhibited for n, s in states.items()}),
+        ):
+            family = GaugeMetricFamily(_NAME + name, help, labels=["worker"])
+            for worker, value in values.items():
+                family.add_metric([worker], value)
+            yield family
+
+    def _tallies(self) -> Iterator[Metric]:
+        by = ["worker"]
+        requests = CounterMetricFamily(f"{_NAME}requests", "Attempts.", labels=by)
+        blocks = CounterMetricFamily(f"{_NAME}prefix_blocks", "Blocks or images sent.", labels=by)
+        hits = CounterMetricFamily(f"{_NAME}prefix_hits", "Those thought cached.", labels=by)
+        errors = CounterMetricFamily(f"{_NAME}errors", "Failed attempts.", labels=[*by, "kind"])
+        waits = HistogramMetricFamily(f"{_NAME}first_byte_seconds", "To the body.", labels=by)
+        for name, backend in self._proxy.backends.by_name.items():
+            tally = backend.tally
+            requests.add_metric([name], tally.requests)
+            blocks.add_metric([name], tally.blocks)
+            hits.add_metric([name], tally.hits)
+            for kind in ERRORS:
+                errors.add_metric([name, kind], tally.errors[kind])
+            bounds = [*(str(float(each)) for each in _SECONDS), "+Inf"]
+            waits.add_metric(
+                [name], [*zip(bounds, accumulate(tally.buckets), strict=True)], tally.seconds
+            )
+        yield from (requests, blocks, hits, errors, waits)
+
+
+def text(proxy: "Proxy") -> bytes:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Gatherer(proxy))
+    return generate_latest(registry)

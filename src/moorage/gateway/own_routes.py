@@ -1,0 +1,83 @@
+"""The requests that the gateway answers itself: those under `/-/`, and the list of models."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Struct
+
+from moorage.gateway import answers, headers, metrics, probes
+from moorage.gateway.answers import Answer
+from moorage.gateway.backends import Backend
+from moorage.gateway.requests import Request
+
+if TYPE_CHECKING:
+    from moorage.gateway.proxy import Proxy
+
+MODELS = b"/v1/models"
+PREFIXES = (b"/-/", MODELS)
+KEYLESS = (b"/-/healthz", b"/-/readyz")
+MOST_ASKED = 64  # workers, for their models
+
+
+class _Listing(Struct):
+    data: list[dict[str, Any]]
+
+
+def is_own(request: Request) -> bool:
+    is_listing = request.path == MODELS and request.method in (b"GET", b"HEAD")
+    return request.path.startswith(b"/-/") or (is_listing and headers.WORKER not in request.own)
+
+
+async def answer(proxy: "Proxy", request: Request) -> Answer:
+    if request.method not in (b"GET", b"HEAD"):
+        return answers.error(405, "method_not_allowed", "use GET", b"allow: GET, HEAD\r\n")
+    match request.path:
+        case b"/-/healthz":
+            return answers.json({"status": "alive"})
+        case b"/-/readyz":
+            if any(each.ready and not each.inhibited for each in proxy.router.workers()):
+                return answers.json({"status": "ready"})
+            return answers.error(503, "no_worker", "no worker is in service")
+        case b"/-/metrics":
+            return Answer(200, metrics.text(proxy), metrics.CONTENT_TYPE)
+        case b"/v1/models":
+            return await _models(proxy, request)
+    return answers.error(404, "not_found", "under /-/ there are healthz, readyz and metrics")
+
+
+async def _models(proxy: "Proxy", request: Request) -> Answer:
+    """Those that were declared, and those that the workers which declare none list themselves."""
+    workers = proxy.router.workers()
+    merged: dict[str, dict[str, Any]] = {
+        model: {"id": model, "object": "model", "created": 0, "owned_by": "moorage"}
+        for each in workers
+        for model in each.worker.models
+    }
+    silent = [each for each in workers if each.ready and not each.worker.models]
+    asked = [each for each in silent if not each.inhibited] or silent
+    backends = [proxy.backends.by_name[each.worker.name] for each in asked[:MOST_ASKED]]
+    results = await asyncio.gather(*(_ask(backend, request) for backend in backends))
+    for _, models in results:
+        merged |= {
+            m["id"]: m for m in models if isinstance(m.get("id"), str) and m["id"] not in merged
+        }
+    statuses = {status for status, _ in results}
+    if merged or 200 in statuses:
+        return answers.json({"object": "list", "data": list(merged.values())})
+    if statuses & {401, 403}:
+        return answers.error(401, "invalid_api_key", "the workers refused the key")
+    if not results:
+        return answers.error(503, "no_worker", "no worker is in service")
+    return answers.error(
+        404 if 404 in statuses else 502, "no_models", "no worker listed its models"
+    )
+
+
+async def _ask(backend: Backend, request: Request) -> tuple[int, list[dict[str, Any]]]:
+    lines = request.credentials() if backend.credentials is None else backend.credentials
+    try:
+        status, body = await probes.get(backend.pool, backend.host, MODELS, lines)
+        return status, msgspec.json.decode(body, type=_Listing).data if status == 200 else []
+    except (OSError, msgspec.DecodeError, UnicodeError, RecursionError):
+        return 502, []

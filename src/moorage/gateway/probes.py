@@ -1,0 +1,39 @@
+"""A small GET of the gateway's own, on a new connection: a health check, or a list of models."""
+
+import asyncio
+
+from moorage.gateway.pool import Pool
+from moorage.gateway.replies import ReplyReader
+
+SECONDS = 5
+MOST_BYTES = 2**20
+
+
+class _Probe:
+    def __init__(self) -> None:
+        self.body = bytearray()
+        self.done = asyncio.Event()
+
+    def heard(self, reply: ReplyReader) -> None:
+        self.body += reply.take(chunked=False)
+        if reply.is_whole or reply.fault or len(self.body) > MOST_BYTES:
+            self.done.set()
+
+    def hung_up(self, *, unread: bool) -> None:
+        self.done.set()
+
+
+async def get(pool: Pool, host: bytes, path: bytes, lines: bytes | None) -> tuple[int, bytes]:
+    """The status and the body, or an `OSError`."""
+    async with asyncio.timeout(SECONDS):
+        link = await pool.open()
+        link.user = probe = _Probe()
+        try:
+            start = b"GET %b HTTP/1.1\r\nhost: %b\r\nconnection: close\r\n" % (path, host)
+            link.transport.write(start + (lines or b"") + b"\r\n")
+            await probe.done.wait()
+        finally:
+            link.drop()
+    if not link.reply.status:
+        raise ConnectionError(link.reply.fault or "it hung up")
+    return link.reply.status, bytes(probe.body)

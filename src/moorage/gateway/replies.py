@@ -1,0 +1,115 @@
+"""Framing of a worker's replies: bytes in, and the same reply out, framed for the client. No I/O."""
+
+from typing import Literal
+
+import httptools
+
+from moorage.gateway import headers
+
+MAX_HEADER = 128 * 1_024
+
+Framing = Literal["length", "chunks", "closing"]
+
+
+class _Stop(Exception):
+    pass
+
+
+class ReplyReader(headers.HeadReader):
+    """Reads the replies on one connection, one for each `expect`.
+
+    After a `feed`: `status` is 0 until the head is whole, `parts` has the body that has not been
+    taken yet, `is_whole` says that it has ended, and `fault` says what was wrong with it.
+    """
+
+    OWN = headers.HOP_BY_HOP | {headers.WORKER}
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: list[bytes] = []
+        self.on_body = self.parts.append  # httptools then makes no call into Python for a chunk
+        self._parser = httptools.HttpResponseParser(self)
+        self.framing: Framing = "length"
+        self._head = self._reason = b""
+        self.expect(bodyless=False)
+
+    def expect(self, *, bodyless: bool) -> None:
+        """`bodyless` is for the reply to a HEAD, which looks as if it had a body."""
+        self.status = 0
+        self.is_whole = self.is_reusable = self.has_begun = False
+        self.fault: str | None = None
+        self._bodyless = bodyless
+        self._overhead = 0
+
+    def feed(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.is_reusable, self.has_begun = False, True
+            if not self.is_whole:
+                self.fault = self.fault or f"sent a reply that is not valid HTTP: {error}"
+        if self.parts:
+            self._overhead = 0
+        else:
+            self._overhead += len(data)
+            if self._overhead > MAX_HEADER:
+                self.fault = f"sent over {MAX_HEADER:,} bytes of headers"
+
+    def closed(self) -> None:
+        """The worker has closed the connection in good order."""
+        self.is_reusable = False
+        self.is_whole |= bool(self.status) and self.framing == "closing"
+
+    def head(self, lines: bytes, *, chunked: bool) -> bytes:
+        """For the client, with more `lines`."""
+        framing = b"transfer-encoding: chunked\r\n" if chunked else b""
+        return b"HTTP/1.1 %d %b\r\n%b%b%b\r\n" % (
+            self.status,
+            self._reason,
+            self._head,
+            lines,
+            framing,
+        )
+
+    def take(self, *, chunked: bool) -> bytes:
+        """The body that has come since the last call, and its end if that has come too."""
+        body = b"".join(self.parts)
+        self.parts.clear()
+        if not chunked:
+            return body
+        if body:
+            body = b"%x\r\n%b\r\n" % (len(body), body)
+        return b"%b0\r\n%b\r\n" % (body, self.take_lines()) if self.is_whole else body
+
+    # What httptools calls
+
+    def on_message_begin(self) -> None:
+        if self.is_whole:
+            raise _Stop  # more than was asked for, which must reach nobody
+        self.has_begun, self.lines, self.own, self._reason = True, [], {}, b""
+
+    def on_status(self, part: bytes) -> None:
+        self._reason += part
+
+    def on_headers_complete(self) -> None:
+        status, own = self._parser.get_status_code(), self.own
+        if 100 <= status < 200 and status != 101:
+            return  # the real one follows
+        coding, length = own.get(b"transfer-encoding"), own.get(b"content-length")
+        if status < 200 or (coding is not None and coding.lower() != b"chunked"):
+            self.fault = "switched to a protocol or a transfer coding that was not asked for"
+            raise _Stop
+        self.status, self._head = status, self.take_lines()
+        if length is not None and status != 204:
+            self._head += b"content-length: %b\r\n" % length
+        if self._bodyless or status == 204 or status == 304:
+            self.framing = "length"
+            if self._bodyless or coding or length not in (None, b"0"):
+                self.is_whole = True  # and a body might yet follow, so the connection is spent
+                raise _Stop
+        else:
+            self.framing = "length" if length is not None else "chunks" if coding else "closing"
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self.is_whole, self.is_reusable = True, self._parser.should_keep_alive()

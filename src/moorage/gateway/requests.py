@@ -1,0 +1,205 @@
+"""Framing of a client's requests: bytes in, whole requests out. No I/O.
+
+A request is read whole before it is routed, since the body names the model, and may be needed again
+for a retry. It is framed anew for the worker, so the two can never disagree on where it ends.
+"""
+
+import re
+from collections import deque
+from collections.abc import Callable
+
+import httptools
+from msgspec import Struct
+
+from moorage.gateway import answers, headers
+from moorage.gateway.answers import Answer
+
+SESSION = b"x-moorage-session"
+_CREDENTIALS = (b"authorization", b"x-api-key")
+_ABSOLUTE = re.compile(rb"(?i:https?)://[^/?#]*/?")
+
+
+class Request(Struct, gc=False):
+    """`lines` go to the worker as they are. `own` are the headers that the gateway reads."""
+
+    method: bytes
+    target: bytes
+    lines: bytes
+    own: dict[bytes, bytes]
+    keep_alive: bool
+    is_old: bool  # HTTP/1.0, which has no chunks
+    body: bytes = b""
+
+    @property
+    def path(self) -> bytes:
+        return self.target.partition(b"?")[0]
+
+    def credentials(self) -> bytes:
+        lines = b""
+        for name in _CREDENTIALS:
+            if name in self.own:
+                lines += b"%b: %b\r\n" % (name, self.own[name])
+        return lines
+
+    def framed(self, host: bytes, forwarded_for: bytes, credentials: bytes | None) -> bytes:
+        """As a worker is sent it. With no `credentials` given, the client's are passed on."""
+        own = self.own
+        has_body = b"content-length" in own or b"transfer-encoding" in own
+        return b"%b %b HTTP/1.1\r\nhost: %b\r\n%b%bx-forwarded-for: %b\r\n%b\r\n%b" % (
+            self.method,
+            self.target,
+            host,
+            self.lines,
+            self.credentials() if credentials is None else credentials,
+            forwarded_for,
+            b"content-length: %d\r\n" % len(self.body) if has_body else b"",
+            self.body,
+        )
+
+
+class _Refused(Exception):
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+
+
+def _refuse(status: int, code: str, message: str) -> _Refused:
+    return _Refused(answers.error(status, code, message))
+
+
+class RequestReader(headers.HeadReader):
+    """Fills `ready`, in order. An `Answer` there is a refusal, after which nothing more is read.
+
+    `admit` may refuse a request by its head, before its body is taken.
+    """
+
+    OWN = headers.HOP_BY_HOP | {
+        b"host",
+        b"expect",
+        b"trailer",
+        headers.WORKER,
+        SESSION,
+        *_CREDENTIALS,
+    }
+
+    def __init__(
+        self, max_header: int, max_body: int, admit: Callable[[Request], Answer | None]
+    ) -> None:
+        super().__init__()
+        self.ready: deque[Request | Answer] = deque()
+        self.is_midway = False  # through a request
+        self.wants_continue = False
+        self.has_refused = False
+        self._max_header, self._max_body, self._admit = max_header, max_body, admit
+        self._parser = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._request: Request | None = None
+        self._body = bytearray()
+        self._overhead = 0  # bytes since the last that made headway
+        self._without_upgrade = b""
+
+    def feed(self, data: bytes) -> None:
+        self._overhead += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+            if self._overhead > self._max_header:
+                raise self._too_long()
+        except _Refused as refused:
+            self.ready.append(refused.answer)
+            self.has_refused, self.is_midway, self.wants_continue = True, False, False
+            self._body = bytearray()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what must be parsed again."""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # We switch to no other protocol, but the parser has already skipped the body. Java's
+            # client offers HTTP/2 like this on every POST.
+            self._parser = httptools.HttpRequestParser(self)
+            again, self._without_upgrade = self._without_upgrade, b""
+            return again + data[upgrade.args[0] :]
+        except httptools.HttpParserCallbackError as error:
+            raise error.__context__ or error from None
+        except httptools.HttpParserError as error:
+            raise _refuse(
+                400, "malformed_request", f"this is not valid HTTP/1.1: {error}"
+            ) from None
+        return b""
+
+    def _too_long(self) -> _Refused:
+        limit = f"the limit of {self._max_header:,} bytes"
+        return _refuse(431, "headers_too_large", f"the headers are over {limit}")
+
+    def _too_large(self) -> _Refused:
+        limit = f"the limit of {self._max_body:,} bytes"
+        return _refuse(413, "body_too_large", f"the body is over {limit}")
+
+    # What httptools calls
+
+    def on_message_begin(self) -> None:
+        self.is_midway, self.lines, self.own, self._target = True, [], {}, b""
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_headers_complete(self) -> None:
+        parser, own, target = self._parser, self.own, self._target
+        method, version, lines = parser.get_method(), parser.get_http_version(), self.take_lines()
+        self.own = {}  # for trailers, which are dropped
+        if len(target) + len(lines) + sum(map(len, own.values())) > self._max_header:
+            raise self._too_long()
+        if version != "1.1" and version != "1.0":
+            raise _refuse(505, "malformed_request", "only HTTP/1.1 and 1.0 are spoken here")
+        if not target.startswith(b"/"):
+            target = _in_origin_form(method, target)
+        if parser.should_upgrade():
+            own.pop(b"upgrade", None)
+            kept = b"".join(b"%b: %b\r\n" % each for each in own.items())
+            start = b"%b %b HTTP/%b\r\n" % (method, target, version.encode())
+            self._without_upgrade = start + lines + kept + b"\r\n"
+            return
+        request = Request(method, target, lines, own, parser.should_keep_alive(), version == "1.0")
+        self._check(request)
+        self._request, self._overhead = request, 0
+
+    def _check(self, request: Request) -> None:
+        own = request.own
+        if b"," in own.get(b"host", b"" if request.is_old else b","):
+            raise _refuse(400, "malformed_request", "a request has exactly one Host header")
+        if b"transfer-encoding" in own and (
+            request.is_old or own[b"transfer-encoding"].lower() != b"chunked"
+        ):
+            raise _refuse(400, "malformed_request", "the only Transfer-Encoding is 1.1's chunked")
+        if refusal := self._admit(request):
+            raise _Refused(refusal)
+        if int(own.get(b"content-length", b"").lstrip(b"0") or 0) > self._max_body:
+            raise self._too_large()
+        if b"expect" in own and not request.is_old:
+            if own[b"expect"].lower() != b"100-continue":
+                raise _refuse(417, "malformed_request", "the only Expect is 100-continue")
+            self.wants_continue = True
+
+    def on_body(self, part: bytes) -> None:
+        self._body += part
+        self._overhead = 0
+        if len(self._body) > self._max_body:
+            raise self._too_large()
+
+    def on_message_complete(self) -> None:
+        request, self._request = self._request, None
+        if request is not None:
+            request.body = bytes(self._body)
+            self._body.clear()
+            self.ready.append(request)
+            self.is_midway = self.wants_continue = False
+            self._overhead = 0
+
+
+def _in_origin_form(method: bytes, target: bytes) -> bytes:
+    """A client may write a host into the target. It never decides where the request goes."""
+    if absolute := _ABSOLUTE.match(target):
+        return b"/" + target[absolute.end() :]
+    if method == b"OPTIONS" and target == b"*":
+        return target
+    raise _refuse(400, "malformed_request", "the target must be a path; this is no forward proxy")

@@ -1,0 +1,117 @@
+"""The workers that a gateway is given: by flags, in a file, or by a server."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from moorage import listening
+from moorage.formats import entries
+from moorage.gateway.prompts import BYTES_PER_TOKEN
+from moorage.gateway.settings import Settings
+from moorage.model import fields
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import field, optional, quote
+from moorage.model.services import Endpoint
+from moorage.routing import Worker
+from moorage.routing.worker import MOST_BLOCKS
+
+MOST_WORKERS = 10_000
+FIELDS = ("url", "name", "device", "models", "cap", "cache_tokens", "key")
+METADATA = "gateway/"
+
+_URL = re.compile(r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?/?", re.I | re.A)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """`key` is what the worker wants of its callers. `node` is known for a service's worker."""
+
+    worker: Worker
+    url: str
+    key: str | None = dataclasses.field(default=None, repr=False)
+    node: str | None = None
+
+
+def from_flags(settings: Settings) -> list[Target]:
+    with_urls = [{"url": field("--worker", _url, each)} for each in settings.worker]
+    return field("--worker", _distinct, [_target(each, settings) for each in with_urls])
+
+
+def from_file(path: Path, settings: Settings) -> list[Target]:
+    document = entries.sections(entries.open_tree(path), "workers", ["workers"])
+    with document.blame("workers"):
+        given = document.data["workers"]
+        if not isinstance(given, list):
+            raise InvalidInput(f"expected a list, each item like - url: ..., not {quote(given)}")
+        return _distinct(list(fields.items(given, lambda e: _target(e, settings), MOST_WORKERS)))
+
+
+def from_service(endpoint: Endpoint, settings: Settings) -> Target:
+    """A workload describes itself in its metadata, with keys such as `gateway/cap`."""
+    if endpoint.address is None:
+        raise InvalidInput(f"its node {quote(endpoint.node)} has no address; give the node one")
+    ours = {
+        k.removeprefix(METADATA): v for k, v in endpoint.metadata.items() if k.startswith(METADATA)
+    }
+    given = field(
+        "metadata", fields.record, ours, ("scheme", "device", "models", "cap", "cache_tokens")
+    )
+    scheme = field(
+        "scheme", fields.choice, given.pop("scheme", "http"), ("http", "https"), "scheme"
+    )
+    known = {
+        "url": listening.url_of(scheme, endpoint.address, endpoint.port),
+        "name": endpoint.workload,
+        "device": "accelerator" if endpoint.has_gpu else "cpu",
+    }
+    return _target(known | given, settings, endpoint.node)
+
+
+def _target(entry: object, settings: Settings, node: str | None = None) -> Target:
+    given: Mapping[str, Any] = fields.record(
+        {"url": entry} if isinstance(entry, str) else entry, FIELDS, required=["url"]
+    )
+    url, models = field("url", _url, given["url"]), given.get("models") or ()
+    tokens = given.get("cache_tokens", settings.cache_tokens)
+    blocks = field("cache_tokens", fields.whole, tokens, 0, 10**9) * BYTES_PER_TOKEN
+    worker = Worker(
+        given.get("name", url),
+        device=given.get("device", "accelerator"),
+        models=[each.strip() for each in models.split(",")] if isinstance(models, str) else models,
+        cap=given.get("cap", settings.cap),
+        cache_blocks=min(blocks // settings.block_bytes, MOST_BLOCKS),
+        ready=settings.health_path is None,
+    )
+    return Target(worker, url, optional("key", key, given.get("key")), node)
+
+
+def _url(value: object) -> str:
+    url = fields.text(value).strip()
+    if "@" in url:
+        raise InvalidInput("a URL cannot hold a password; give the worker a key in a file")
+    try:
+        if _URL.fullmatch(url) and (parts := urlsplit(url)).port != 0:
+            (parts.hostname or "").encode("idna")
+            return url.rstrip("/")
+    except ValueError:
+        pass
+    raise InvalidInput(f"expected a URL with no path, like http://10.0.0.5:8000, not {quote(url)}")
+
+
+def key(value: object) -> str:
+    """An error must not show it."""
+    if not (isinstance(value, str) and re.fullmatch(r"[!-~]{1,4096}", value)):
+        raise InvalidInput("a key is ASCII with no spaces, of at most 4,096 characters")
+    return value
+
+
+def _distinct(targets: list[Target]) -> list[Target]:
+    names: set[str] = set()
+    for index, each in enumerate(targets):
+        if each.worker.name in names:
+            raise InvalidInput(f"{quote(each.worker.name)} is given twice; keep one", (index,))
+        names.add(each.worker.name)
+    return targets

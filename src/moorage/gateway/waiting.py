@@ -1,0 +1,50 @@
+"""The requests that wait for a worker to have room, served in the order of their arrival."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Protocol
+
+
+class Waiter(Protocol):
+    arrived: float
+
+    def try_again(self) -> bool:
+        """True if it waits no longer."""
+
+
+class Waiting:
+    """Those that can use the same workers share a lane, so a full model holds up no other.
+
+    Room goes to the queue the moment that it appears. So whatever room a newcomer finds is of no use
+    to anyone who waits, and it need not look at the queue.
+    """
+
+    def __init__(self) -> None:
+        self.lane_of: dict[Waiter, Hashable] = {}
+        self._lanes: dict[Hashable, OrderedDict[Waiter, None]] = {}
+        self._is_serving = False
+
+    def add(self, waiter: Waiter, lane: Hashable) -> None:
+        self.lane_of[waiter] = lane
+        self._lanes.setdefault(lane, OrderedDict())[waiter] = None
+
+    def remove(self, waiter: Waiter) -> None:
+        if waiter in self.lane_of:
+            lane = self.lane_of.pop(waiter)
+            del self._lanes[lane][waiter]
+            if not self._lanes[lane]:
+                del self._lanes[lane]
+
+    def serve(self) -> None:
+        if self._is_serving:
+            return
+        self._is_serving = True
+        try:
+            full: set[Hashable] = set()
+            while heads := [next(iter(w)) for lane, w in self._lanes.items() if lane not in full]:
+                for head in sorted(heads, key=lambda each: each.arrived):
+                    if head.try_again():
+                        break
+                    full.add(self.lane_of[head])
+        finally:
+            self._is_serving = False
