@@ -35,6 +35,12 @@ def test_a_prefix_that_everyone_shares_reaches_every_worker(tail, overlapping):
     assert max(served.values()) <= 120
 
 
+def test_a_short_shared_prefix_spreads_from_the_first_few_prompts():
+    router = router_of(4)
+    served = Counter(send(router, [0, 1, *((n, i) for i in range(10))])[0] for n in range(16))
+    assert sorted(served.values()) == [4, 4, 4, 4]
+
+
 def test_saved_work_is_weighed_against_queued_work():
     router = router_of(2)
     send(router, range(10))

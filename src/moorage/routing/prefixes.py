@@ -5,8 +5,8 @@
 The lowest cost wins, and ties go to the worker that has had the least work lately.
 
 That alone would keep a prefix that everyone shares on one worker for as long as traffic is light,
-since no queue ever forms. So once many prompts have forked from a prefix, it is also given to any
-worker that has fallen well behind. A chat forks at a new place each turn, and so it stays put.
+since no queue ever forms. So a prefix that prompts have forked from is also given to a worker that
+has fallen well behind: after many forks, or after a few if it is short beside that gap. A chat forks at a new place each turn, and so it stays put.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -30,9 +30,11 @@ def choose(candidates: Sequence[Slot], prompt: Blocks) -> tuple[Slot, int]:
         cost = slot.queued - REUSE * matched
         if lowest is None or cost < lowest or (cost == lowest and slot.work < best.work):
             best, held, lowest = slot, matched, cost
-    if held and _forks(candidates, prompt[held - 1]) >= COMMON_AFTER:
+    if held and (forks := _forks(candidates, prompt[held - 1])):
         for slot, matched in zip(candidates, matches, strict=True):
-            if matched < held and slot.work < BEHIND * best.work and slot.queued <= best.queued:
+            is_behind = slot.work < BEHIND * best.work and slot.queued <= best.queued
+            is_cheap = forks > 1 and REUSE * (held - matched) <= best.work - slot.work
+            if matched < held and is_behind and (is_cheap or forks >= COMMON_AFTER):
                 return slot, matched
     return best, held
 
