@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from moorage.formats import read_fleet, read_workloads
+from moorage.gateway import targets
+from moorage.gateway.settings import Settings
 from moorage.server.routes import ROUTES
 from moorage.server.settings import settings
 
@@ -65,6 +67,12 @@ def test_sample_files_are_read(page, file):
 def test_the_settings_in_the_docs_are_read(file):
     (text,) = blocks(ROOT / "docs" / "server.md", "yaml settings")
     assert settings(file("settings.yaml", text), {}).fleet["strategy"] == "tight"
+
+
+def test_the_workers_in_the_docs_are_read(file):
+    (text,) = blocks(ROOT / "docs" / "gateway.md", "yaml workers")
+    big, small = targets.from_file(file("workers.yaml", text), Settings())
+    assert (big.worker.cap, big.key, small.worker.device) == (64, "s3cret", "cpu")
 
 
 def test_every_route_is_in_the_docs():

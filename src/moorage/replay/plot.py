@@ -57,7 +57,7 @@ def draw_routing(path: Path, outcomes: Mapping[str, routing.Outcome], pooled: fl
     hits.set_xlim(0, 1.15 * max(pooled, 1))
     hits.invert_yaxis()
     hits.set_xlabel("blocks found in the cache, %")
-    hits.legend(loc="upper right")
+    hits.legend(loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     waits.set(xlabel="modelled seconds to the first token", ylabel="requests, %")
     waits.grid(alpha=0.3)
     waits.legend(loc="lower right")
