@@ -1,13 +1,17 @@
 """Faults that other routers have shipped. After each, the fixture checks that every count is 0."""
 
 import signal
+import socket
+import struct
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 
 import httpx
 import pytest
 
+from moorage.gateway import prompts
 from tests.gateway import rig
 from tests.gateway.rig import CHAT, END, STREAM, chunk, read_all, read_until, reply, request
 from tests.services import eventually
@@ -192,9 +196,11 @@ def test_a_kept_connection_that_has_just_closed_is_no_fault(workers, gateway):
     def answer_and_close(sock, _):
         return sock.sendall(reply()) or True
 
-    for worker.act in (answer_and_close_on_the_next, answer_and_close):
+    for path, worker.act in product(
+        (CHAT, "/charge"), (answer_and_close_on_the_next, answer_and_close)
+    ):
         worker.seen.clear()
-        assert {started.http.post("/charge", content="9").status_code for _ in range(50)} == {200}
+        assert {started.http.post(path, content="9").status_code for _ in range(50)} == {200}
         assert len(worker.seen) == 50
     assert (started.metric("up"), sum(started.metric("errors_total"))) == ([1], 0)
 
@@ -242,3 +248,27 @@ def test_sigterm_lets_streams_finish_up_to_a_deadline(workers, gateway):
     with suppress(ConnectionResetError):
         assert read_all(streams[1]) == b""
     assert started.process.wait(10) == 0
+
+
+def test_an_unsafe_request_that_is_reset_after_it_was_read_is_not_sent_again(workers, gateway):
+    (worker,) = workers(1)
+    started = gateway([worker])
+    started.http.get("/")
+    linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+    worker.act = lambda sock, _: sock.setsockopt(*linger) or True
+    assert started.http.post("/messages", content="x").status_code == 502
+    assert [each.target for each in worker.seen] == ["/", "/messages"]
+
+
+def test_a_client_that_reads_slowly_is_not_taken_for_stalled(workers, gateway):
+    (worker,) = workers(1)
+    worker.says(reply(b"x" * 20_000_000))
+    sock = gateway([worker], "--stream-timeout", "1").send(request(lines="connection: close\r\n"))
+    first = b"".join(time.sleep(0.05) or sock.recv(20_000) for _ in range(50))
+    assert (first + rig.read_all(sock)).endswith(b"\r\n\r\n" + b"x" * 20_000_000)
+
+
+@pytest.mark.parametrize("odd", [rb'"\ud83d"', b"-Infinity", b'"\t"'])
+def test_json_that_workers_accept_names_its_model_here_too(odd):
+    body = b'{"messages": [%b], "model": "m"}' % odd
+    assert prompts.model(body) == prompts.model_and_blocks(body, 16)[0] == "m"

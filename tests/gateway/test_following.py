@@ -104,6 +104,31 @@ def test_a_name_passes_to_a_new_process_only_when_the_old_one_is_gone(serve, wor
     assert (admin.drain_status("a").state, len(admin.gateways())) == ("drained", 1)
 
 
+def test_a_twin_of_one_name_cannot_vouch_for_the_first(serve, workers, follow):
+    server, (worker,) = serve(), workers(1)
+    run(server.admin, "a", worker)
+    worker.holds(STREAM, END)
+    read_until(follow(server, "--name", "g").send(request()), b"\r\n\r\n")
+    twin = follow(server, "--name", "g")
+    assert [each.name[:2] for each in server.admin.gateways()] == ["g", "g~"]
+    server.admin.drain("a")
+    server.admin.release("a")
+    twin.process.terminate()
+    assert twin.process.wait(10) == 0
+    eventually(lambda: blockers(server.admin, "a") == {"g": "has 1 request in flight"})
+    worker.go_on.set()
+
+
+def test_a_model_whose_workers_are_drained_is_unavailable_and_not_unknown(serve, workers, follow):
+    server = serve()
+    for name, worker in zip("mn", workers(2), strict=True):
+        run(server.admin, name, worker, metadata={"gateway/models": name})
+    started = follow(server)
+    server.admin.drain("m")
+    eventually(lambda: started.http.post(CHAT, json={"model": "m"}).status_code == 503)
+    assert started.http.post(CHAT, json={"model": "x"}).status_code == 404
+
+
 def test_a_tenant_has_its_own_services(serve, workers, follow):
     server, (ours, theirs) = serve(), workers(2)
     run(server.admin, "ours", ours)

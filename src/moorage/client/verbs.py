@@ -304,13 +304,14 @@ def gateway_heartbeat(
     tenant: str | None = None,
     traffic: Sequence[Traffic] = (),
     seen: int = 0,
+    instance: str = "",
 ) -> Steps[Service]:
-    body = {"service": service, "traffic": traffic, "seen": seen}
+    body = {"service": service, "traffic": traffic, "seen": seen, "instance": instance}
     return _ask(Service, "PUT", _path("gateways/{}", name), body, tenant=tenant)
 
 
-def sign_off(name: str, *, tenant: str | None = None) -> Steps[None]:
-    return _tell("DELETE", _path("gateways/{}", name), tenant=tenant)
+def sign_off(name: str, *, tenant: str | None = None, instance: str = "") -> Steps[None]:
+    return _tell("DELETE", _path("gateways/{}", name), tenant=tenant, instance=instance or None)
 
 
 def fence_gateway(name: str, *, tenant: str | None = None) -> Steps[Gateway]:

@@ -403,23 +403,26 @@ class Fleet:
         tenant: str | None = None,
         traffic: Sequence[Traffic] = (),
         seen: int = 0,
+        instance: str = "",
     ) -> Service:
         """Report a gateway's traffic, and get the workers that it may use from now on.
 
         `seen` is the `last_change` of the answer that it last acted on. `traffic` has each worker of
         that answer, and each other on which it still has requests. Drains wait for those nodes.
+        A second `instance` under one name is kept apart, as `NAME~INSTANCE`.
         """
         key = optional("tenant", fields.name, tenant), field("name", fields.name, name)
         service = field("service", fields.name, service)
         traffic = field("traffic", fields.items, traffic, services.traffic, 2 * limits.LISTED)
         seen = field("seen", fields.whole, seen, 0, limits.AMOUNT)
+        instance = field("instance", fields.text, instance, 32)
         with self._command as state:
-            return gateways.heartbeat(state, key, service, traffic, seen)
+            return gateways.heartbeat(state, key, instance, service, traffic, seen)
 
-    def sign_off(self, name: str, *, tenant: str | None = None) -> None:
+    def sign_off(self, name: str, *, tenant: str | None = None, instance: str = "") -> None:
         """Say, as a gateway, that it has stopped with nothing in flight."""
         with self._command as state:
-            gateways.sign_off(state, key_from(name, tenant))
+            gateways.sign_off(state, key_from(name, tenant), instance)
 
     def fence_gateway(self, name: str, *, tenant: str | None = None, by: str = "admin") -> Gateway:
         """Give your word that a gateway is really off."""

@@ -47,11 +47,17 @@ def service(state: FleetState, key: Key) -> Service:
     )
 
 
+def _own(state: FleetState, key: Key, instance: str) -> Key:
+    """One process cannot vouch for another's requests, even under the same name."""
+    apart, holder = (key[0], f"{key[1][: limits.NAME - 33]}~{instance}"), state.gateways.get(key)
+    return apart if apart in state.gateways or (holder and holder.instance != instance) else key
+
+
 def heartbeat(
-    state: FleetState, key: Key, followed: str, traffic: Sequence[Traffic], seen: int
+    state: FleetState, key: Key, instance: str, followed: str, traffic: Sequence[Traffic], seen: int
 ) -> Service:
     """A report can arrive late. One made before the gateway was last told of a node frees nothing."""
-    tenant, name = key
+    tenant, name = key = _own(state, key, instance)
     old = state.gateways.get(key)
     if old is None and len(state.gateways) >= limits.GATEWAYS:
         raise InvalidInput(
@@ -72,6 +78,7 @@ def heartbeat(
             service=followed,
             nodes=tuple(sorted(nodes)),
             told=state.next_id(),
+            instance=instance,
         )
         state.journal.add("joined" if old is None else "reported", new)
     return structs.replace(answer, last_change=state.journal.last)
@@ -81,8 +88,8 @@ def _may_reach(tenant: str | None, book: Book) -> bool:
     return book.machine.tenant in (None, tenant)
 
 
-def sign_off(state: FleetState, key: Key) -> None:
-    if key in state.gateways:
+def sign_off(state: FleetState, key: Key, instance: str) -> None:
+    if (key := _own(state, key, instance)) in state.gateways:
         _forget(state, key, "signed_off", None)
 
 

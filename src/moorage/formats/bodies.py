@@ -52,6 +52,7 @@ class GatewayHeartbeat(Body):
     service: str
     traffic: tuple[Traffic, ...] = ()
     seen: int = 0
+    instance: str = ""
 
 
 class Joining(Body):

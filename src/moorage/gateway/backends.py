@@ -4,6 +4,7 @@ import asyncio
 import ssl
 import string
 from collections.abc import Callable, Iterable
+from itertools import chain, islice
 from urllib.parse import quote, urlsplit
 
 import structlog
@@ -17,6 +18,7 @@ from moorage.routing import Router
 
 FAILED_CHECKS = 2  # in a row; one late answer from a busy worker proves little
 RECHECK_SECONDS = 0.5
+MOST_MODELS = 10_000
 
 _IN_A_HEADER = string.punctuation.replace("%", "")
 
@@ -55,6 +57,7 @@ class Backends:
         self.by_name: dict[str, Backend] = {}
         self.unchecked: set[Backend] = set()
         self.have_models = False
+        self.once_served: dict[str, None] = {}  # a model whose workers are drained is not unknown
         self._settings, self._router, self._tls, self._changed = settings, router, tls, changed
 
     def set(self, targets: Iterable[Target]) -> None:
@@ -71,6 +74,9 @@ class Backends:
                 self.by_name[name].describe(target)
                 self._router.put_worker(target.worker)
         self.have_models = any(each.worker.models for each in wanted.values())
+        if self._settings.service:
+            served = (model for each in wanted.values() for model in each.worker.models)
+            self.once_served = dict.fromkeys(islice(chain(served, self.once_served), MOST_MODELS))
         self._changed()
 
     def _add(self, target: Target) -> None:

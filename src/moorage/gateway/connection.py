@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
-from moorage.gateway import answers, own_routes
+from moorage.gateway import answers, own_routes, sockets
 from moorage.gateway.answers import Answer
 from moorage.gateway.exchange import Exchange
 from moorage.gateway.requests import Request, RequestReader
@@ -35,7 +35,7 @@ class Connection(asyncio.Protocol):
         )
         self._own_route: asyncio.Task[None] | None = None
         self._is_busy = self._is_advancing = self._is_closing = self._has_served = False
-        self._ahead = 0
+        self._ahead = self._unsent = 0
         self._quiet = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -183,12 +183,12 @@ class Connection(asyncio.Protocol):
     def pause_writing(self) -> None:
         self.is_behind, self._quiet = True, 0
         if self.exchange is not None and self.exchange.link is not None:
-            self.exchange.link.transport.pause_reading()
+            self.exchange.link.tcp.pause_reading()
 
     def resume_writing(self) -> None:
         self.is_behind, self._quiet = False, 0
         if self.exchange is not None and self.exchange.link is not None:
-            self.exchange.link.transport.resume_reading()
+            self.exchange.link.tcp.resume_reading()
         self._advance()
 
     def tick(self) -> None:
@@ -198,7 +198,14 @@ class Connection(asyncio.Protocol):
             return
         settings, quiet = self._proxy.settings, self._quiet
         self._quiet += TICK
-        if self.is_behind or (self._is_closing and self._transport.get_write_buffer_size()):
+        unsent = (
+            sockets.unacknowledged(self._transport) if self.is_behind or self._is_closing else 0
+        )
+        if unsent != self._unsent:  # it is reading, however slowly
+            self._unsent, self._quiet = unsent, 0
+        elif self.is_behind or (
+            self._is_closing and (unsent or self._transport.get_write_buffer_size())
+        ):
             if quiet >= settings.stream_timeout:
                 self.cut_off()
         elif self._is_closing:

@@ -92,6 +92,8 @@ class Exchange:
             # A worker that has just joined is worth the moment that its first check takes.
             if why.code == "at_capacity" or (why.code == "no_worker" and proxy.backends.unchecked):
                 return False
+            if why.code == "unknown_model" and self._model in proxy.backends.once_served:
+                why = Unroutable("no_worker", "no worker for that model is in service")
             self._refuse(self._failure or answers.unroutable(why))
             return True
         if proxy.waiting.lane_of:
@@ -101,7 +103,8 @@ class Exchange:
         tally.requests += 1
         tally.blocks += len(self._hashes)
         tally.hits += permit.cache_hits
-        if link := backend.pool.take():
+        may_reuse = not backend.pool.is_fickle or retries.is_safe_twice(self._request)
+        if may_reuse and (link := backend.pool.take()):
             self._send(backend, link)
         else:
             self._connect(backend)
@@ -188,7 +191,7 @@ class Exchange:
         assert link is not None
         self.link = None
         if self._client.is_behind:
-            link.transport.resume_reading()
+            link.tcp.resume_reading()
         backend.pool.give_back(link)
         is_overloaded = self.status in retries.OVERLOADED
         if is_overloaded or self.status >= 500:

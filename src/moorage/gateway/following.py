@@ -24,8 +24,9 @@ log = structlog.get_logger()
 
 
 class Follower:
-    def __init__(self, proxy: Proxy, name: str, service: str) -> None:
+    def __init__(self, proxy: Proxy, name: str, instance: str, service: str) -> None:
         self._proxy, self._name, self._service = proxy, name, service
+        self._instance = instance
         self._tenant = proxy.settings.tenant
         self._client = AsyncClient(retry_for=0)
         self._seen = 0
@@ -61,7 +62,12 @@ class Follower:
         """True if the server has yet to hear what this has changed."""
         traffic = self._traffic()
         service = await self._client.gateway_heartbeat(
-            self._name, self._service, tenant=self._tenant, traffic=traffic, seen=self._seen
+            self._name,
+            self._service,
+            tenant=self._tenant,
+            traffic=traffic,
+            seen=self._seen,
+            instance=self._instance,
         )
         self._use(service)
         is_first, self._seen = not self._proxy.is_following, service.last_change
@@ -101,7 +107,9 @@ class Follower:
             async with asyncio.timeout(SIGN_OFF_SECONDS), self._client:
                 while self._seen:
                     try:
-                        return await self._client.sign_off(self._name, tenant=self._tenant)
+                        return await self._client.sign_off(
+                            self._name, tenant=self._tenant, instance=self._instance
+                        )
                     except Denied:
                         break
                     except MoorageError:

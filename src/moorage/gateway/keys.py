@@ -23,6 +23,8 @@ class Keys:
                     self._hashes.add(_hash(targets.key(text).encode()))
             except InvalidInput as error:
                 raise file_error(str(path), number, error.cause) from None
+        if not self._hashes:
+            raise file_error(str(path), None, "has no key, so nobody could be let in")
 
     def admit(self, request: Request) -> bool:
         scheme, _, key = request.own.get(b"authorization", b"").partition(b" ")

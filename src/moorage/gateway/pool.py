@@ -1,13 +1,12 @@
 """The connections to one worker. Those that are idle are kept for a few seconds, to be used again."""
 
 import asyncio
-import fcntl
 import socket
 import ssl
-import termios
 from contextlib import suppress
 from typing import Protocol, cast
 
+from moorage.gateway import sockets
 from moorage.gateway.replies import ReplyReader
 from moorage.gateway.settings import TICK
 
@@ -27,6 +26,7 @@ class Link(asyncio.Protocol):
     """One connection. It has a `user` from a request's first byte to its reply's last."""
 
     transport: asyncio.Transport
+    tcp: asyncio.Transport  # to pause: TLS that is paused loses what it holds if the peer closes
 
     def __init__(self, pool: "Pool") -> None:
         self.reply = ReplyReader()
@@ -36,7 +36,7 @@ class Link(asyncio.Protocol):
         self._pool = pool
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        self.transport = self.tcp = cast(asyncio.Transport, transport)
         with suppress(OSError):
             sock = transport.get_extra_info("socket")
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -56,23 +56,18 @@ class Link(asyncio.Protocol):
         if self.user is not None and self.reply.is_whole:
             self.user.heard(self.reply)
         else:
-            self._lost(unread=self._has_unacknowledged())
+            self._lost(unread=sockets.unacknowledged(self.tcp) > 0)  # it closed before it got them
 
     def connection_lost(self, error: Exception | None) -> None:
-        # A socket that is closed with a request still unread in it is reset.
-        self._lost(unread=isinstance(error, (ConnectionResetError, BrokenPipeError)))
+        # A broken pipe was closed before we wrote. A reset may come after the request was acted on.
+        self._lost(unread=isinstance(error, BrokenPipeError))
 
     def _lost(self, *, unread: bool) -> None:
+        if self.is_reused and not self.idle and (self.user is not None or self in self._pool.idle):
+            self._pool.is_fickle = True
         if self.user is not None:
             self.user.hung_up(unread=unread)
         self._pool.idle.pop(self, None)
-
-    def _has_unacknowledged(self) -> bool:
-        """If so, the worker closed before the request had reached it. Only Linux can tell."""
-        with suppress(OSError, ValueError, AttributeError):
-            descriptor = self.transport.get_extra_info("socket").fileno()
-            return any(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))
-        return False
 
     def drop(self) -> None:
         """Closing is how HTTP/1.1 cancels a request."""
@@ -84,6 +79,7 @@ class Link(asyncio.Protocol):
 class Pool:
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
         self.idle: dict[Link, None] = {}
+        self.is_fickle = False  # it has closed a kept connection at once, and unannounced
         self._address, self._tls = (host, port), tls
         self._is_closed = False
 
@@ -97,7 +93,12 @@ class Pool:
 
     async def open(self) -> Link:
         loop = asyncio.get_running_loop()
-        _, link = await loop.create_connection(lambda: Link(self), *self._address, ssl=self._tls)
+        _, link = await loop.create_connection(lambda: Link(self), *self._address)
+        if self._tls is not None:
+            secured = await loop.start_tls(
+                link.tcp, link, self._tls, server_hostname=self._address[0]
+            )
+            link.transport = secured or link.tcp
         if link.transport.is_closing():
             raise ConnectionResetError("it closed the connection at once")
         return link

@@ -1,5 +1,6 @@
 """What routing reads from a request's body. The body itself is never changed."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -45,8 +46,13 @@ def model(body: bytes) -> str | None:
     try:
         return _name(_decode_named(body))
     except _NOT_JSON:
-        found = _FORM_MODEL.search(body) if body.startswith(b"--") else None
-        return found[1].decode(errors="replace") if found else None
+        if body.startswith(b"--"):
+            found = _FORM_MODEL.search(body)
+            return found[1].decode(errors="replace") if found else None
+    try:  # as the workers read it: with half an emoji, Infinity or a raw tab
+        return _name(_Named(json.loads(body, strict=False).get("model")))
+    except (ValueError, AttributeError, RecursionError):
+        return None
 
 
 def _name(named: _Named) -> str | None:

@@ -16,14 +16,11 @@ OVERLOADED = (429, 503)
 JUST_CLOSED_SECONDS = 0.5
 
 _IDEMPOTENT = {b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE", b"TRACE"}
-_INFERENCE = {
-    prefix + route
-    for prefix in (b"/", b"/v1/")
-    for route in b"""chat/completions completions completion embeddings embedding embed responses
-        messages messages/count_tokens generate generate_stream infill rerank reranking score classify
-        pooling moderations tokenize detokenize audio/transcriptions audio/translations
-        audio/speech""".split()
-}
+_ANYWHERE = b"""chat/completions completions completion embeddings embedding embed generate
+    generate_stream infill rerank reranking pooling tokenize detokenize""".split()
+_UNDER_V1 = b"""responses messages messages/count_tokens score classify moderations
+    audio/transcriptions audio/translations audio/speech""".split()  # bare, these could be anything
+_INFERENCE = {b"/" + r for r in _ANYWHERE} | {b"/v1/" + r for r in (*_ANYWHERE, *_UNDER_V1)}
 
 
 def is_safe_twice(request: Request) -> bool:

@@ -33,14 +33,16 @@ def serve(settings: Settings) -> None:
     _allow_sockets(2 * settings.max_connections + 1_000)
     with ExitStack() as stack:
         listener = stack.enter_context(listening.listen(*settings.listen))
-        name = settings.name
-        if settings.service and name is None:
-            name = stack.enter_context(identity.own_name(listener.getsockname()[1]))
-        uvloop.run(_run(Proxy(settings), listener, tls, name))
+        proxy, port, follower = Proxy(settings), listener.getsockname()[1], None
+        if settings.service:
+            name = settings.name or f"{socket.gethostname()}:{port}"
+            instance = stack.enter_context(identity.instance(name))
+            follower = Follower(proxy, name, instance, settings.service)
+        uvloop.run(_run(proxy, listener, tls, follower))
 
 
 async def _run(
-    proxy: Proxy, listener: socket.socket, tls: ssl.SSLContext | None, name: str | None
+    proxy: Proxy, listener: socket.socket, tls: ssl.SSLContext | None, follower: Follower | None
 ) -> None:
     loop, settings, signals = asyncio.get_running_loop(), proxy.settings, asyncio.Event()
     for each in (signal.SIGTERM, signal.SIGINT):
@@ -54,7 +56,6 @@ async def _run(
     keep(proxy.keep_time())
     if settings.keys:
         keep(reloading.load(settings.keys, Keys, lambda keys: setattr(proxy, "keys", keys)))
-    follower = Follower(proxy, name, settings.service) if name and settings.service else None
     if follower:
         await follower.start()
         keep(follower.run())
@@ -78,6 +79,7 @@ async def _run(
         backlog=4_096,
         ssl=tls,
         ssl_handshake_timeout=handshake,
+        ssl_shutdown_timeout=settings.stream_timeout if tls else None,
     )
     log.info("listening", url=url, policy=settings.policy)
     await signals.wait()

@@ -45,6 +45,7 @@ class Gateway(Struct, frozen=True, kw_only=True):
     service: str
     nodes: tuple[str, ...]
     told: int
+    instance: str = ""
     fenced_by: str | None = None
 
 

@@ -6,7 +6,8 @@ The lowest cost wins, and ties go to the worker that has had the least work late
 
 That alone would keep a prefix that everyone shares on one worker for as long as traffic is light,
 since no queue ever forms. So a prefix that prompts have forked from is also given to a worker that
-has fallen well behind: after many forks, or after a few if it is short beside that gap. A chat forks at a new place each turn, and so it stays put.
+has fallen well behind: after many forks, or after a few if it is short beside that gap. A chat
+forks at a new place each turn, and so it stays put.
 """
 
 from collections.abc import Hashable, Iterable, Sequence

@@ -71,10 +71,14 @@ def gateway_heartbeat(call: Call) -> Service:
     return call.fleet.gateway_heartbeat(call.path["name"], tenant=call.tenant, **body)
 
 
-@route("DELETE /v1/gateways/{name}", GATEWAYS, None, query=TENANT, statuses=(204,))
+@route(
+    "DELETE /v1/gateways/{name}", GATEWAYS, None, query=TENANT | {"instance": str}, statuses=(204,)
+)
 def sign_off(call: Call) -> None:
     """A gateway's own word that it has stopped, with nothing in flight."""
-    call.fleet.sign_off(call.path["name"], tenant=call.tenant)
+    call.fleet.sign_off(
+        call.path["name"], tenant=call.tenant, instance=call.query.get("instance", "")
+    )
 
 
 @route("POST /v1/gateways/{name}/fence", ADMIN, Gateway, query=TENANT)
