@@ -40,7 +40,7 @@ def drain(
     as_json: options.AsJson = False,
 ) -> None:
     """Hold a node. With --wait, exit 0 only once it is drained."""
-    after, patience = optional("--deadline", life.duration, deadline), _patience(wait, timeout)
+    after, patience = optional("--deadline", life.duration, deadline), patience_of(wait, timeout)
     with remote.client() as client:
         status = client.drain(
             name, owner=owner, reason=reason, deadline=after and time.time() + after
@@ -53,7 +53,7 @@ def drained(
     name: Name, wait: Wait = False, timeout: remote.Timeout = None, as_json: options.AsJson = False
 ) -> None:
     """Exit 0 only if a node may be switched off."""
-    patience = _patience(wait, timeout)
+    patience = patience_of(wait, timeout)
     with remote.client() as client:
         status = _watch(client, client.drain_status(name), patience, as_json, until_held=True)
     raise typer.Exit(int(status.state != "drained"))
@@ -77,7 +77,7 @@ def undrain(
         )
 
 
-def _patience(wait: bool, timeout: str | None) -> float:
+def patience_of(wait: bool, timeout: str | None) -> float:
     if timeout is not None and not wait:
         raise InvalidInput("goes with --wait", ("--timeout",))
     return (optional("--timeout", life.duration, timeout) or math.inf) if wait else 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
-from moorage.formats import disk, tables, trees
+from moorage.formats import disk, slurm_fleet, slurm_nodes, tables, trees
 from moorage.formats.disk import PathLike
 from moorage.formats.document import Document
 from moorage.formats.headers import QUANTITIES
@@ -27,6 +27,8 @@ def open_document(path: PathLike, section: str, columns: Collection[str], limit:
     """Read a file by its suffix, or by its look. A table or a bare list is taken as `section`."""
     name, text = disk.display_name(path), disk.read_text(path)
     kind = _KINDS.get(PurePath(path).suffix.lower())
+    if section == "nodes" and slurm_nodes.is_text(text):
+        return slurm_fleet.from_text(name, text)
     if kind == "json" or (kind is None and re.match(r'\s*(\[\s*)?\{\s*"', text)):
         return trees.read_json(name, text)
     if kind == "yaml" or (kind is None and _LOOKS_LIKE_YAML.search(text)):

@@ -10,7 +10,7 @@ import yaml
 from msgspec import structs
 
 from moorage.fleet.fleet import Fleet, state_of
-from moorage.formats import disk, entries, kubectl
+from moorage.formats import disk, entries, kubectl, slurm_fleet
 from moorage.formats.disk import PathLike
 from moorage.formats.document import Document, file_error
 from moorage.formats.entries import Entry
@@ -41,6 +41,8 @@ class FleetFile:
         )
         if kubectl.is_listing(document.data):
             document = kubectl.as_fleet(document)
+        elif slurm_fleet.is_listing(document.data):
+            document = slurm_fleet.from_json(document)
         self.document: Document = entries.sections(document, "nodes", _SECTIONS)
         listed = entries.entries(self.document, "nodes", Node, ["holds"], limits.NODES)
         self.nodes = [(entry, node) for entry in listed for node in entry.copies()]

@@ -1,0 +1,181 @@
+"""`moorage slurm`. It talks to Slurm itself, and needs no server."""
+
+import os
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec import structs
+from typer import Argument, Option
+
+from moorage.cli import display, options, remote
+from moorage.formats import hostlists
+from moorage.model.errors import InvalidInput, NotFound
+from moorage.model.fields import quote
+from moorage.slurm import SlurmControl, SlurmNode
+from moorage.slurm.values import Deadline
+
+app = typer.Typer(
+    help="Read and drain Slurm's nodes: over slurmrestd if it has a URL, else with scontrol.",
+    no_args_is_help=True,
+)
+
+Nodes = Annotated[list[str], Argument(metavar="NODES...", help="Hostlists, such as n[1-4].")]
+Among = Annotated[list[str] | None, Argument(metavar="[NODES]...", help="Default: all.")]
+Url = Annotated[
+    str | None,
+    Option(envvar="SLURM_REST_URL", help="With the token in SLURM_JWT or SLURM_JWT_FILE."),
+]
+Scontrol = Annotated[bool, Option("--scontrol", help="Use scontrol, even if there is a URL.")]
+Owner = Annotated[str, Option(help="Whose drain it is.")]
+Force = Annotated[bool, Option("--force", help="Lift someone else's drain too.")]
+
+
+def connect(url: str | None, scontrol: bool, owner: str = "cli") -> SlurmControl:
+    if scontrol or not url:
+        return SlurmControl.scontrol(owner=owner)
+    file = os.environ.get("SLURM_JWT_FILE")
+    if not (token := os.environ.get("SLURM_JWT") or (file and Path(file))):
+        raise InvalidInput("slurmrestd needs a token; set SLURM_JWT or SLURM_JWT_FILE")
+    return SlurmControl.rest(url, token=token, owner=owner)
+
+
+def expanded(nodes: list[str] | None) -> list[str] | None:
+    """Nothing given is all nodes. An empty hostlist, as an unset variable makes, is an error."""
+    names = [name for each in nodes or () for name in hostlists.expand(each)]
+    if nodes and not names:
+        raise InvalidInput("names no node", ("NODES",))
+    return list(dict.fromkeys(names)) or None
+
+
+def known(slurm: SlurmControl, nodes: list[str] | None) -> list[str]:
+    """One misspelt name stops a command before it has changed anything."""
+    found = slurm.status(expanded(nodes))
+    if found.missing:
+        more = f" and {len(found.missing) - 1:,} more" if len(found.missing) > 1 else ""
+        raise NotFound(f"Slurm has no node {quote(found.missing[0])}{more}")
+    return list(found.nodes)
+
+
+def state_text(node: SlurmNode) -> str:
+    return "+".join([node.base, *sorted(node.states - {node.base})]).lower()
+
+
+def end_text(deadline: Deadline) -> str:
+    return remote.moment(deadline.timestamp() if isinstance(deadline, datetime) else deadline)
+
+
+def change_each(
+    names: list[str], change: Callable[[str], object], done: str, as_json: bool
+) -> None:
+    changed = []
+    for name in names:
+        if wrote := change(name) is not False:
+            changed.append(name)
+        if not as_json:
+            display.say(f"{name} {done if wrote else 'needs no change'}")
+    if as_json:
+        display.print_json({"nodes": names, "changed": changed})
+
+
+@app.command()
+def status(
+    nodes: Among = None,
+    url: Url = None,
+    scontrol: Scontrol = False,
+    as_json: options.AsJson = False,
+    everything: options.AllRows = False,
+) -> None:
+    """Count nodes by state, and show each."""
+    with connect(url, scontrol) as slurm:
+        found = slurm.status(expanded(nodes))
+    if as_json:
+        states = {
+            n: {"states": sorted(s.states), "reason": s.reason} for n, s in found.nodes.items()
+        }
+        return remote.print_json(structs.asdict(found) | {"nodes": states})
+    display.say(", ".join(f"{count:,} {name}" for name, count in found.counts().items() if count))
+    rows = [[name, state_text(node), node.reason] for name, node in found.nodes.items()]
+    rows = [[name, "not in Slurm", ""] for name in found.missing] + rows
+    return display.print_table(["node", "state", "reason"], *display.head(rows, everything))
+
+
+@app.command()
+def deadlines(
+    nodes: Among = None,
+    url: Url = None,
+    scontrol: Scontrol = False,
+    as_json: options.AsJson = False,
+    everything: options.AllRows = False,
+) -> None:
+    """Show when each busy node's last job must end."""
+    with connect(url, scontrol) as slurm:
+        found = dict(sorted(slurm.deadlines(expanded(nodes)).items()))
+    if as_json:
+        return remote.print_json({"deadlines": found})
+    rows = [[name, end_text(deadline)] for name, deadline in found.items()]
+    return display.print_table(["node", "free by"], *display.head(rows, everything))
+
+
+@app.command()
+def pick(
+    count: Annotated[int, Argument(min=0, help="How many.")] = 1,
+    nodes: Among = None,
+    url: Url = None,
+    scontrol: Scontrol = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Name the nodes that are cheapest to give up."""
+    with connect(url, scontrol) as slurm:
+        names = slurm.pick(count, expanded(nodes))
+    if as_json:
+        display.print_json({"nodes": names})
+    elif names:
+        print("\n".join(names))
+
+
+@app.command()
+def undrain(
+    nodes: Nodes,
+    reason: str = "",
+    owner: Owner = "cli",
+    force: Force = False,
+    url: Url = None,
+    scontrol: Scontrol = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Lift our drains. A DOWN node stays down."""
+    with connect(url, scontrol, owner) as slurm:
+        lift = partial(slurm.undrain, reason=reason, force=force)
+        change_each(known(slurm, nodes), lift, "is undrained", as_json)
+
+
+@app.command()
+def resume(
+    nodes: Nodes,
+    owner: Owner = "cli",
+    force: Force = False,
+    url: Url = None,
+    scontrol: Scontrol = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Put DOWN or drained nodes back in service."""
+    with connect(url, scontrol, owner) as slurm:
+        change_each(known(slurm, nodes), partial(slurm.resume, force=force), "is resumed", as_json)
+
+
+@app.command()
+def topology(
+    nodes: Annotated[str, Argument(metavar="NODES", help="A hostlist.")],
+    spec: Annotated[str, Argument(metavar="SPEC", help="Such as topo-switch:s2,topo-block:b2.")],
+    url: Url = None,
+    scontrol: Scontrol = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Set nodes' topology."""
+    with connect(url, scontrol) as slurm:
+        change = partial(slurm.set_topology, spec=spec)
+        change_each(known(slurm, [nodes]), change, "has the new topology", as_json)

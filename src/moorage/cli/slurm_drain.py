@@ -1,0 +1,89 @@
+"""`moorage slurm drain` and `reboot`: the two that wait for jobs."""
+
+import time
+from collections.abc import Mapping
+
+import typer
+
+from moorage.cli import display, options, remote
+from moorage.cli import slurm as commands
+from moorage.cli.drain import Reason, Wait, patience_of
+from moorage.cli.slurm import Nodes, Owner, Scontrol, Url
+from moorage.model.drains import Blocker
+from moorage.model.errors import Unavailable
+from moorage.slurm import SlurmControl
+from moorage.slurm.draining import hold
+
+POLL_SECONDS = 1
+LONGEST_POLL = 10
+
+Blockers = Mapping[str, list[Blocker]]
+
+
+def drain(
+    nodes: Nodes,
+    reason: Reason = "",
+    owner: Owner = "cli",
+    wait: Wait = False,
+    timeout: remote.Timeout = None,
+    url: Url = None,
+    scontrol: Scontrol = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Drain nodes. With --wait, exit 0 only once all are drained. No job is cancelled."""
+    patience = patience_of(wait, timeout)
+    with commands.connect(url, scontrol, owner) as slurm:
+        names = commands.known(slurm, nodes)
+        for name in names:
+            slurm.drain(name, reason=reason)
+        left = _watch(slurm, dict.fromkeys(names, reason), patience, as_json)
+    if as_json:
+        states = ({"node": n, "drained": not b, "blockers": b} for n, b in left.items())
+        remote.print_json({"nodes": list(states)})
+    raise typer.Exit(int(wait and any(left.values())))
+
+
+def reboot(
+    nodes: Nodes,
+    reason: Reason = "reboot",
+    owner: Owner = "cli",
+    wait: Wait = False,
+    timeout: remote.Timeout = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Reboot drained nodes, with scontrol. With --wait, drain them first. They come back drained."""
+    patience = patience_of(wait, timeout)
+    with SlurmControl.scontrol(owner=owner) as slurm:
+        names = commands.known(slurm, nodes)
+        if wait and any(_watch(slurm, dict.fromkeys(names, reason), patience, as_json).values()):
+            raise typer.Exit(1)
+        commands.change_each(names, slurm.reboot, "is rebooting", as_json)
+
+
+def _watch(
+    slurm: SlurmControl, reasons: Mapping[str, str], patience: float, as_json: bool
+) -> Blockers:
+    """Shows the blockers each time that they change. A long wait asks the controller less often."""
+    console, start, shown = display.console(stderr=as_json), time.monotonic(), None
+    while True:
+        waited = time.monotonic() - start
+        try:
+            left = hold(slurm, slurm.status(reasons).nodes, reasons)
+        except Unavailable as error:  # no news is not "drained"
+            if waited >= patience:
+                raise
+            console.print(f"still waiting: {error}")
+        else:
+            if left != shown:
+                shown = left
+                rows = [
+                    [node, b.name, b.reason, remote.moment(b.deadline or "unbounded")]
+                    for node, blockers in left.items()
+                    for b in blockers
+                ]
+                console.print(f"{sum(not b for b in left.values()):,} of {len(left):,} drained")
+                if rows:
+                    console.print(display.table(["node", "blocker", "why", "ends"], rows[:200]))
+            if waited >= patience or not any(left.values()):
+                return left
+        time.sleep(min(max(POLL_SECONDS, waited / 30), LONGEST_POLL, patience - waited))

@@ -1,0 +1,139 @@
+"""Slurm's nodes, as `scontrol` prints them and as each version of its JSON has them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from moorage.formats.document import file_error
+from moorage.model import fields
+from moorage.model.errors import InvalidInput
+
+BASES = ("ALLOCATED", "DOWN", "ERROR", "FUTURE", "IDLE", "MIXED", "UNKNOWN")
+
+_SPELLINGS = {"MAINT": "MAINTENANCE", "INVAL": "INVALID_REG", "NO_RESPOND": "NOT_RESPONDING"}
+_START = re.compile(r"^NodeName=", re.MULTILINE)
+_PAIR = re.compile(r"(?<!\S)(\w+)=(\S*)")
+_FREE_TEXT = re.compile(r"^ +(Reason|Comment|Extra)=(.*)", re.MULTILINE)
+_FREE_TEXT_IN_ONE_LINE = re.compile(r" (Reason|Comment|Extra)=(.*?)(?= Comment=| Extra=|\s*\Z)")
+_SIGNED = re.compile(r" \[[^\s\]@]*@[^\]]*\]\Z")
+
+
+class SlurmNode(Struct, frozen=True, kw_only=True, gc=False):
+    """`states` has Slurm's own words, known to us or not. Memory is in MiB."""
+
+    name: str
+    states: frozenset[str]
+    reason: str = ""
+    comment: str = ""
+    topology: str = ""
+    cpus: int = 0
+    memory: int = 0
+    gres: str = ""
+    used_cpus: int = 0
+    used_memory: int = 0
+    used_gres: str = ""
+    features: tuple[str, ...] = ()
+    partitions: tuple[str, ...] = ()
+
+    @property
+    def base(self) -> str:
+        return next((each for each in ("DOWN", *BASES) if each in self.states), "UNKNOWN")
+
+
+def _states(words: list[str]) -> frozenset[str]:
+    """An old Slurm marks a node that does not respond with a star."""
+    found = re.findall(r"[A-Z_]+|\*", "+".join(words).upper())
+    if not found:
+        raise InvalidInput("has no state")
+    return frozenset("NOT_RESPONDING" if w == "*" else _SPELLINGS.get(w, w) for w in found)
+
+
+def _words(value: object) -> list[str]:
+    if isinstance(value, list):
+        return [str(each) for each in value]
+    return [] if value in (None, "", "(null)") else str(value).split(",")
+
+
+def number(value: object) -> int | None:
+    """Plain in old versions, and `{set, infinite, number}` in new ones. None if it has no end."""
+    if isinstance(value, Mapping):
+        value = value.get("number") if value.get("set") and not value.get("infinite") else None
+    if type(value) is int or value is None:
+        return value
+    return fields.whole(value, 0, 2**64)
+
+
+def is_text(text: str) -> bool:
+    return _START.search(text, 0, 4_096) is not None
+
+
+def from_text(name: str, text: str) -> Iterator[tuple[int, SlurmNode]]:
+    """`scontrol show nodes`, each with its line. Free text comes last, and cannot pose as a field."""
+    before, *records = _START.split(text)
+    line, seen = before.count("\n") + 1, set()
+    for record in records:
+        try:
+            node = _from_record(record.strip())
+            if node.name in seen:
+                raise InvalidInput(f"{fields.quote(node.name)} is listed twice")
+        except InvalidInput as error:
+            raise file_error(name, line, f"a node cannot be read: {error}") from None
+        seen.add(node.name)
+        yield line, node
+        line += record.count("\n")
+
+
+def _from_record(record: str) -> SlurmNode:
+    pattern = _FREE_TEXT if " State=" not in record.partition("\n")[0] else _FREE_TEXT_IN_ONE_LINE
+    found = list(pattern.finditer(record))
+    free = {each[1]: each[2] for each in reversed(found)}
+    fixed = dict(
+        reversed(_PAIR.findall("NodeName=" + record[: found[0].start() if found else None]))
+    )
+    topology = fixed.get("Topology") or "".join(re.findall(r"\n +Topology=(\S*)", record)[:1])
+
+    def count(key: str) -> int:
+        return fields.field(key, fields.whole, fixed.get(key, 0), 0, 2**53)
+
+    return SlurmNode(
+        name=fields.field("NodeName", fields.name, fixed["NodeName"]),
+        states=_states([fixed.get("State", "")]),
+        reason=_SIGNED.sub("", free.get("Reason", "")),
+        comment=free.get("Comment", ""),
+        topology=topology,
+        cpus=count("CPUEfctv") or count("CPUTot"),
+        memory=count("RealMemory") - count("MemSpecLimit"),
+        gres=fixed.get("Gres", ""),
+        used_cpus=count("CPUAlloc"),
+        used_memory=count("AllocMem"),
+        used_gres=fixed.get("GresUsed") or fixed.get("AllocTRES", ""),
+        features=tuple(_words(fixed.get("ActiveFeatures"))),
+        partitions=tuple(_words(fixed.get("Partitions"))),
+    )
+
+
+def from_json(node: Any) -> SlurmNode:
+    """An item of `nodes`, from slurmrestd or `scontrol --json`."""
+    if not isinstance(node, dict):
+        raise InvalidInput(f"expected a node, not {fields.quote(node)}")
+
+    def count(key: str) -> int:
+        return fields.field(key, number, node.get(key)) or 0
+
+    return SlurmNode(
+        name=fields.field("name", fields.name, node.get("name")),
+        states=_states(_words(node.get("state")) + _words(node.get("state_flags"))),
+        reason=str(node.get("reason") or ""),
+        comment=str(node.get("comment") or ""),
+        topology=str(node.get("topology") or ""),
+        cpus=count("effective_cpus") or count("cpus"),
+        memory=count("real_memory") - count("specialized_memory"),
+        gres=str(node.get("gres") or ""),
+        used_cpus=count("alloc_cpus"),
+        used_memory=count("alloc_memory"),
+        used_gres=str(node.get("gres_used") or ""),
+        features=tuple(_words(node.get("active_features"))),
+        partitions=tuple(_words(node.get("partitions"))),
+    )

@@ -1,0 +1,94 @@
+"""Slurm through `scontrol` and `squeue`. Arguments never pass through a shell.
+
+Jobs come from `squeue`, since it can leave out their names: in `scontrol`'s text, a job's name can
+pose as its state.
+"""
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+
+from moorage.formats import slurm_nodes
+from moorage.formats.slurm_nodes import SlurmNode
+from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
+from moorage.model.fields import quote
+from moorage.slurm import values
+from moorage.slurm.transport import Unsupported, Update
+from moorage.slurm.values import Job
+
+_JOB = re.compile(r"([^|]+)\|([^|]*)\|(\w+)\|([^|]*)\|([^|]*)\|([^|]*)")
+_LIMIT = re.compile(r"(?!365-00:00:00)[\d:-]+")  # see YEAR_MINUTES
+_MEANINGS: dict[str, tuple[type[MoorageError], str]] = {
+    "not supported: topology": (Unsupported, "this Slurm is too old to set a node's topology"),
+    "RebootProgram": (Unsupported, "this Slurm has no RebootProgram"),
+    "Invalid user id": (Denied, "this user may not change Slurm's nodes"),
+    "Access/permission denied": (Denied, "Slurm does not allow this user that"),
+}
+
+
+class Commands:
+    def __init__(self, prefix: Sequence[str], timeout: float) -> None:
+        self._prefix, self._timeout = tuple(prefix), timeout
+
+    def nodes(self, name: str | None = None) -> list[SlurmNode]:
+        which = ["nodes"] if name is None else ["node", name]
+        none = "No nodes in the system" if name is None else f"Node {name} not found"
+        text = self._run("scontrol", "--all", "--future", "show", *which, none=none)
+        if text is None:
+            return []
+        try:
+            if not slurm_nodes.is_text(text):
+                raise InvalidInput(f"scontrol printed {quote(text)}")
+            return [node for _, node in slurm_nodes.from_text("scontrol", text)]
+        except InvalidInput as error:
+            raise Unavailable(f"cannot read Slurm's nodes: {error}") from None
+
+    def jobs(self) -> list[Job]:
+        text = self._run("squeue", "--all", "--noheader", "--format=%i|%u|%T|%N|%l|%e") or ""
+        jobs = []
+        for line in text.splitlines():
+            if (row := _JOB.fullmatch(line)) is None:
+                raise Unavailable(f"cannot read Slurm's jobs: squeue printed {quote(line)}")
+            id, user, state, nodes, limit, end = row.groups()
+            has_end = _LIMIT.fullmatch(limit) and end.isdecimal()  # with no limit, it is a year off
+            jobs.append(values.job(id, user, [state], nodes, int(end) if has_end else None))
+        return [each for each in jobs if each]
+
+    def update(self, name: str, update: Update) -> None:
+        if update.reason is not None:  # scontrol takes a quote off each end of a reason
+            update = update._replace(reason=f'"{update.reason}"')
+        given = (f"{key}={value}" for key, value in update._asdict().items() if value is not None)
+        self._run("scontrol", "update", f"nodename={name}", *given)
+
+    def reboot(self, name: str, reason: str) -> None:
+        self._run("scontrol", "reboot", f"reason={reason}", name)
+
+    def close(self) -> None:
+        """Nothing is kept open."""
+
+    def _run(self, *command: str, none: str | None = None) -> str | None:
+        """None if it printed `none`. A user's own SQUEUE_USERS, say, would hide jobs from us."""
+        variables = {k: v for k, v in os.environ.items() if not re.match("SQUEUE_|SCONTROL_", k)}
+        try:
+            done = subprocess.run(
+                [*self._prefix, *command],
+                env=variables | {"SLURM_TIME_FORMAT": "%s"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=self._timeout,
+            )
+        except subprocess.TimeoutExpired:
+            raise Unavailable(f"{command[0]} did not answer in {self._timeout:g} s") from None
+        except OSError as error:
+            raise Unavailable(f"cannot run {error.filename}: {error.strerror}") from None
+        out, err = (each.decode(errors="replace") for each in (done.stdout, done.stderr))
+        if none in (out.strip(), err.strip()):
+            return None
+        if done.returncode == 0:
+            return out
+        said = " ".join(f"{err} {out}".split())[:300]
+        for words, (kind, meaning) in _MEANINGS.items():
+            if words in said:
+                raise kind(f"{meaning}: {said}")
+        raise Unavailable(f"{command[0]} failed: {said}")
