@@ -16,11 +16,14 @@ from moorage.cli import (
     ask,
     demo,
     gateway,
+    kube,
     node,
     place,
     replay,
     replay_routing,
     serve,
+    slurm,
+    slurm_drain,
     workload,
 )
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
@@ -44,6 +47,11 @@ app.add_typer(replay.app, name="replay")
 app.command()(serve.serve)
 app.command()(agent.agent)
 app.add_typer(gateway.app, name="gateway")
+slurm.app.command()(slurm_drain.drain)
+slurm.app.command()(slurm_drain.reboot)
+slurm.app.command()(kube.sync)
+app.add_typer(slurm.app, name="slurm")
+app.add_typer(kube.app, name="kube")
 app.add_typer(node.app, name="node")
 app.add_typer(workload.app, name="workload")
 app.add_typer(access.tenant_app, name="tenant")

@@ -1,7 +1,13 @@
-"""The parts of Kubernetes' Node and Pod that placement reads. Other fields are passed over."""
+"""The parts of Kubernetes' objects that Moorage reads. Other fields are passed over."""
 
+from typing import Any, TypeVar
+
+import msgspec
 from msgspec import Struct, field
 
+T = TypeVar("T")
+
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -9,11 +15,26 @@ class _Object(Struct, rename="camel"):
     pass
 
 
+class Owner(_Object):
+    kind: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
 class Metadata(_Object):
     name: str
     namespace: str = "default"
     labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: str = ""
     deletion_timestamp: str = ""
+    owner_references: list[Owner] = field(default_factory=list)
+
+
+class Resource(_Object):
+    metadata: Metadata
 
 
 class Taint(_Object):
@@ -29,6 +50,8 @@ class Toleration(Taint):
 class Condition(_Object):
     type: str
     status: str
+    reason: str = ""
+    message: str = ""
 
 
 class NodeSpec(_Object):
@@ -42,8 +65,7 @@ class NodeStatus(_Object):
     conditions: list[Condition] = field(default_factory=list)
 
 
-class Node(_Object):
-    metadata: Metadata
+class Node(Resource):
     spec: NodeSpec = field(default_factory=NodeSpec)
     status: NodeStatus = field(default_factory=NodeStatus)
 
@@ -53,12 +75,19 @@ class Resources(_Object):
     limits: dict[str, str] = field(default_factory=dict)
 
 
+class Port(_Object):
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
+
+
 class Container(_Object):
     """A container, or its status."""
 
     name: str = ""
     resources: Resources = field(default_factory=Resources)
     restart_policy: str = ""
+    ports: list[Port] = field(default_factory=list)
 
 
 class Expression(_Object):
@@ -82,6 +111,10 @@ class Term(_Object):
 class SpreadConstraint(Term):
     max_skew: int = 1
     when_unsatisfiable: str = "DoNotSchedule"
+    min_domains: int = 1
+    match_label_keys: list[str] = field(default_factory=list)
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
 
 
 class NodeSelectorTerm(_Object):
@@ -93,8 +126,14 @@ class NodeSelector(_Object):
     node_selector_terms: list[NodeSelectorTerm] = field(default_factory=list)
 
 
+class Preferred(_Object):
+    weight: int
+    preference: NodeSelectorTerm
+
+
 class NodeAffinity(_Object):
     required: NodeSelector = field(default_factory=NodeSelector, name=_REQUIRED)
+    preferred: list[Preferred] = field(default_factory=list, name=_PREFERRED)
 
 
 class PodAffinity(_Object):
@@ -109,6 +148,11 @@ class Affinity(_Object):
 
 class PodSpec(_Object):
     node_name: str = ""
+    scheduler_name: str = ""
+    priority: int = 0
+    hostname: str = ""
+    host_network: bool = False
+    volumes: list[dict[str, Any]] = field(default_factory=list)
     containers: list[Container] = field(default_factory=list)
     init_containers: list[Container] = field(default_factory=list)
     resources: Resources = field(default_factory=Resources)
@@ -123,11 +167,55 @@ class PodSpec(_Object):
 
 class PodStatus(_Object):
     phase: str = ""
+    conditions: list[Condition] = field(default_factory=list)
     container_statuses: list[Container] = field(default_factory=list)
     init_container_statuses: list[Container] = field(default_factory=list)
 
 
-class Pod(_Object):
-    metadata: Metadata
+class Pod(Resource):
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.metadata.namespace}/pods/{self.metadata.name}"
+
+    def __str__(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+
+class ClaimSpec(_Object):
+    volume_name: str = ""
+    access_modes: list[str] = field(default_factory=list)
+
+
+class Claim(Resource):
+    spec: ClaimSpec = field(default_factory=ClaimSpec)
+
+
+class VolumeAffinity(_Object):
+    required: NodeSelector | None = None
+
+
+class VolumeSpec(_Object):
+    claim_ref: Metadata | None = None
+    node_affinity: VolumeAffinity = field(default_factory=VolumeAffinity)
+
+
+class PersistentVolume(Resource):
+    spec: VolumeSpec = field(default_factory=VolumeSpec)
+
+
+def convert(plain: object, kind: type[T]) -> T:
+    return msgspec.convert(_no_nulls(plain), kind, strict=False)
+
+
+def _no_nulls(value: Any) -> Any:
+    """To Kubernetes a null is a field left out."""
+    if isinstance(value, dict):
+        return {k: _no_nulls(v) for k, v in value.items() if v is not None and k != "managedFields"}
+    return [_no_nulls(item) for item in value] if isinstance(value, list) else value

@@ -8,6 +8,7 @@ from msgspec import Struct
 from moorage.model import fields, limits, selectors
 from moorage.model.errors import InvalidInput
 from moorage.model.selectors import Labels, Selector
+from moorage.model.taints import Toleration
 
 RuleLike = str | Mapping[str, object]
 
@@ -30,6 +31,17 @@ class Spread(Term, frozen=True):
     def written(self) -> dict[str, object]:
         strict = {"strict": True} if self.strict else {}
         return {**Term.written(self), "max_skew": self.max_skew, **strict}
+
+
+class ScopedSpread(Spread, frozen=True):
+    """As Kubernetes has it: only the `nodes` count, and with `tolerations` only those it tolerates.
+
+    With fewer than `min_domains` domains, the lowest is taken to be empty.
+    """
+
+    nodes: Selector
+    tolerations: tuple[Toleration, ...] | None
+    min_domains: int
 
 
 class Preference(Struct, frozen=True):

@@ -70,9 +70,13 @@ class Requirement(Struct, frozen=True, order=True):
 
 
 class Selector(Struct, frozen=True, cache_hash=True):
-    """Requirements that must all hold. With none, it picks everything."""
+    """Requirements that must all hold. With none, it picks everything.
+
+    Only Kubernetes' node affinity has `choices`: of each, one selector must hold too.
+    """
 
     requirements: tuple[Requirement, ...] = ()
+    choices: tuple[tuple["Selector", ...], ...] = ()
 
     @classmethod
     def of(cls, requirements: Iterable[Requirement]) -> "Selector":
@@ -81,7 +85,13 @@ class Selector(Struct, frozen=True, cache_hash=True):
         return cls(tuple(sorted(tidy)))
 
     def matches(self, labels: Mapping[str, str]) -> bool:
-        return all(each.accepts(labels.get(each.key)) for each in self.requirements)
+        return all(each.accepts(labels.get(each.key)) for each in self.requirements) and all(
+            any(each.matches(labels) for each in choice) for choice in self.choices
+        )
+
+    def __and__(self, other: "Selector") -> "Selector":
+        both = Selector.of((*self.requirements, *other.requirements))
+        return Selector(both.requirements, self.choices + other.choices)
 
     def written(self) -> SelectorLike:
         """As text where text can say it. A value with a space or a comma needs a mapping."""
@@ -91,7 +101,8 @@ class Selector(Struct, frozen=True, cache_hash=True):
         return {each.key: list(each.values) for each in self.requirements}
 
     def __str__(self) -> str:
-        return ",".join(map(str, self.requirements))
+        choices = (f"({' or '.join(map(str, each))})" for each in self.choices)
+        return ",".join([*map(str, self.requirements), *choices])
 
 
 EVERYTHING = Selector()

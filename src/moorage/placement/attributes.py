@@ -81,6 +81,8 @@ class Attributes:
         mask = np.ones(self._width, np.bool_)
         for requirement in selector.requirements:
             mask &= self.satisfy(requirement)
+        for choice in selector.choices:
+            mask &= np.logical_or.reduce([self.select(each) for each in choice])
         return mask
 
     def satisfy(self, requirement: Requirement) -> Mask:

@@ -52,7 +52,10 @@ class Book:
         self.starting = 0  # reserved
         self.active = 0  # reserved or running
         self.untracked = (
-            FrozenMap({r: n for r, n in self.untracked.items() if r in self.free}) or EMPTY
+            FrozenMap(
+                {r: n for r, n in self.untracked.items() if r in self.free and not machine.sharing}
+            )
+            or EMPTY
         )
         self._take(self.untracked, 1)
         for placement in self.placements.values():
@@ -126,7 +129,7 @@ class Book:
             self.missed_beats = report.missed_beats
         if report.cached is not None:
             self.cached = report.cached
-        if report.used is not None:
+        if report.used is not None and not self.machine.sharing:  # else it is others' use too
             tracked = self._tracked()
             heard = {
                 r: used - tracked[r] for r, used in report.used.items() if r in self.allocatable

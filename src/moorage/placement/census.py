@@ -42,7 +42,13 @@ class Tally:
 class Census:
     """Tallies summed for each value of the label `topology`, or with None for each node."""
 
-    def __init__(self, columns: Columns, topology: str | None, tallies: Iterable[Tally]) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        topology: str | None,
+        tallies: Iterable[Tally],
+        among: Mask | None = None,
+    ) -> None:
         category = None if topology is None else columns.labels[topology]
         self._domains = None if category is None else category.codes  # 0 for a node in none
         size = columns.width if category is None else len(category.values)
@@ -50,7 +56,8 @@ class Census:
         for tally in tallies:
             rows = np.array(tally.rows)
             domains = rows if self._domains is None else self._domains[rows]
-            np.add.at(self.counts, domains, np.array(tally.counts))
+            counts = np.array(tally.counts)
+            np.add.at(self.counts, domains, counts if among is None else counts * among[rows])
         if self._domains is not None:
             self.counts[0] = 0
 
@@ -64,10 +71,10 @@ class Census:
     def vacant(self) -> Mask:
         return self.nodes_where(self.counts == 0, outside=True)
 
-    def lowest(self, among: Mask) -> int:
-        """The least count of a domain that has one of these nodes."""
+    def lowest(self, among: Mask, min_domains: int = 1) -> int:
+        """The least count of a domain that has one of these nodes, or 0 if there are too few."""
         if self._domains is not None:
             domains, among = self._domains[among], np.zeros(len(self.counts), np.bool_)
             among[domains] = True
             among[0] = False
-        return int(self.counts[among].min()) if among.any() else 0
+        return int(self.counts[among].min()) if among.sum() >= min_domains else 0

@@ -14,7 +14,7 @@ from typing import cast
 import numpy as np
 from msgspec import Struct
 
-from moorage.model.selectors import Selector
+from moorage.model.selectors import EVERYTHING, Selector
 from moorage.model.taints import Taint, Toleration, untolerated
 from moorage.model.tenant import Tenancy, Tenant
 from moorage.model.workload import Shape
@@ -61,7 +61,7 @@ def fixed(columns: Columns, books: Mapping[str, Book], reach: Reach) -> Iterator
         if reach.node in books:
             pinned[books[reach.node].row] = True
         yield "pin", pinned
-    if reach.selector.requirements:
+    if reach.selector != EVERYTHING:
         yield "selector", columns.labels.select(reach.selector)
     if "taints" in columns.traits:
         yield "taint", objections(columns, reach.tolerations, soft=False) == 0

@@ -8,13 +8,14 @@ the workloads, and a fleet that uses no such rule pays nothing. Groups never spa
 from collections.abc import Iterator, Mapping
 
 from moorage.model.records import Placement
-from moorage.model.rules import Term
+from moorage.model.rules import ScopedSpread, Term
 from moorage.model.selectors import Selector
 from moorage.model.workload import Shape, shape_of
 from moorage.placement.arrays import Mask
 from moorage.placement.book import Book
 from moorage.placement.census import Census, Tally
 from moorage.placement.columns import Columns
+from moorage.placement.filters import objections
 from moorage.placement.roster import Anchor, Roster, anchors_of_selector, anchors_of_workload
 
 
@@ -124,8 +125,14 @@ class Neighbours:
         for topology, tallies in self._repellers(shape).items():
             yield "anti_affinity", None, Census(columns, topology, tallies).vacant()
         for rule in shape.spread:
-            census = self._census(columns, shape, rule)
-            most = census.lowest(visible if rule.strict else located) + rule.max_skew
+            if isinstance(rule, ScopedSpread):
+                scope = _scope(columns, rule)
+                census = self._census(columns, shape, rule, scope)
+                lowest = census.lowest(scope, rule.min_domains)
+            else:
+                census = self._census(columns, shape, rule)
+                lowest = census.lowest(visible if rule.strict else located)
+            most = lowest + rule.max_skew
             newcomer = rule.selector.matches(shape.labels)
             yield (
                 "spread",
@@ -140,5 +147,15 @@ class Neighbours:
                 found.setdefault(topology, []).append(tally)
         return found
 
-    def _census(self, columns: Columns, shape: Shape, term: Term) -> Census:
-        return Census(columns, term.topology, [self._group(shape.tenant, term.selector).members])
+    def _census(
+        self, columns: Columns, shape: Shape, term: Term, among: Mask | None = None
+    ) -> Census:
+        members = self._group(shape.tenant, term.selector).members
+        return Census(columns, term.topology, [members], among)
+
+
+def _scope(columns: Columns, rule: ScopedSpread) -> Mask:
+    scope = columns.present & columns.labels.select(rule.nodes)
+    if rule.tolerations is not None and "taints" in columns.traits:
+        scope &= objections(columns, rule.tolerations, soft=False) == 0
+    return scope

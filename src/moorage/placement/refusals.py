@@ -119,6 +119,8 @@ def _selector(funnel: Funnel, stage: Stage) -> str:
             break
         left = passing
         met.append(str(requirement))
+    else:
+        return f"needs {funnel.reach.selector}, which no available node has"
     category = labels[requirement.key]
     codes, first_rows = np.unique(category.codes[left & (category.codes > 0)], return_index=True)
     nodes = f"available nodes with {','.join(met)}" if met else "available nodes"

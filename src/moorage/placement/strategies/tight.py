@@ -11,7 +11,7 @@ from collections import Counter, deque
 import numpy as np
 
 from moorage.model.quantities import DEVICE
-from moorage.model.selectors import Selector
+from moorage.model.selectors import EVERYTHING, Selector
 from moorage.model.workload import Shape
 from moorage.placement.arrays import ALL, Floats, Ints, Rows
 from moorage.placement.columns import Columns
@@ -57,7 +57,7 @@ class Tight(Strategy):
         self._priced = GPU if requests[GPU].any() else int(forecast.pressure.argmax())
         demand: Counter[Selector] = Counter()
         for selector, amount in zip(self._selectors, requests[self._priced].tolist(), strict=True):
-            if selector.requirements and amount:
+            if selector != EVERYTHING and amount:
                 demand[selector] += amount
         self._surcharges, self._prices = {}, None
         for selector, amount in demand.most_common(PRICED_SELECTORS):

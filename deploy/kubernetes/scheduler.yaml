@@ -1,0 +1,55 @@
+# moorage kube schedule. One replica leads, and the other stands by.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: moorage-scheduler, namespace: moorage}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: moorage-scheduler}
+rules:
+  - apiGroups: [""]
+    resources: [nodes, namespaces, persistentvolumes, persistentvolumeclaims]
+    verbs: [list, watch]
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods/binding, events], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: moorage-scheduler}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-scheduler}
+subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: moorage-scheduler, namespace: moorage}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [moorage], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: moorage-scheduler, namespace: moorage}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-scheduler}
+subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: moorage-scheduler, namespace: moorage}
+spec:
+  replicas: 2
+  selector: {matchLabels: {app: moorage-scheduler}}
+  template:
+    metadata: {labels: {app: moorage-scheduler}}
+    spec:
+      serviceAccountName: moorage-scheduler
+      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: scheduler
+          image: localhost/moorage # built from deploy/Dockerfile; name your own copy
+          args: [kube, schedule, --strategy, tight]
+          resources: {requests: {cpu: 200m, memory: 512Mi}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

@@ -1,0 +1,80 @@
+"""A drain in Kubernetes: a cordon, and evictions that disruption budgets can refuse."""
+
+import asyncio
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from datetime import datetime
+from urllib.parse import quote
+
+from moorage.formats import kube_objects as kube
+from moorage.kube.api import Api, Refused
+from moorage.model.drains import Blocker
+from moorage.model.errors import Unavailable
+
+SOURCE = "kubernetes"
+MARK = "moorage/cordoned-by"  # a label, so that one listing finds our cordons
+NODES_AT_ONCE = 16
+
+
+async def uncordon(api: Api, owner: str, names: Collection[str]) -> None:
+    ours, _ = await api.list("/api/v1/nodes", kube.Node, labelSelector=f"{MARK}={owner}")
+    for node in ours:
+        if node.metadata.name in names:
+            await _cordon(api, node, None)
+
+
+async def hold(api: Api, owner: str, names: Iterable[str]) -> dict[str, list[Blocker]]:
+    turns = asyncio.Semaphore(NODES_AT_ONCE)
+
+    async def one(name: str) -> tuple[str, list[Blocker]]:
+        try:
+            async with turns:
+                return name, await _hold(api, owner, name)
+        except Refused as error:
+            return name, [Blocker(source=SOURCE, name=name, reason=f"has not confirmed: {error}")]
+
+    return dict(await asyncio.gather(*map(one, names)))
+
+
+async def _hold(api: Api, owner: str, name: str) -> list[Blocker]:
+    node = await api.get(f"/api/v1/nodes/{quote(name, safe='')}", kube.Node)
+    if is_new := not node.spec.unschedulable:
+        await _cordon(api, node, owner)
+    pods, _ = await api.list("/api/v1/pods", kube.Pod, fieldSelector=f"spec.nodeName={name}")
+    blockers = [await _evict(api, pod) for pod in pods if _must_go(pod)]
+    if is_new and not blockers:  # a scheduler that has yet to see the cordon may be binding a pod
+        return [Blocker(source=SOURCE, name=name, reason="has yet to confirm its cordon")]
+    return blockers
+
+
+async def _cordon(api: Api, node: kube.Node, owner: str | None) -> None:
+    """Only on the version that was read, so that another's cordon is never taken for ours."""
+    metadata = {"resourceVersion": node.metadata.resource_version, "labels": {MARK: owner}}
+    body = {"metadata": metadata, "spec": {"unschedulable": owner is not None}}
+    await api.call("PATCH", f"/api/v1/nodes/{node.metadata.name}", body)
+
+
+def _must_go(pod: kube.Pod) -> bool:
+    is_daemon = any(o.controller and o.kind == "DaemonSet" for o in pod.metadata.owner_references)
+    is_mirror = "kubernetes.io/config.mirror" in pod.metadata.annotations
+    return not (pod.has_ended or is_daemon or is_mirror)
+
+
+async def _evict(api: Api, pod: kube.Pod) -> Blocker:
+    """Asked is not gone: it blocks until a listing lacks it."""
+    own, reason, deadline = pod.metadata, "is being evicted", None
+    if own.deletion_timestamp:
+        with suppress(ValueError):
+            deadline = datetime.fromisoformat(own.deletion_timestamp).timestamp()
+        return Blocker(source=SOURCE, name=str(pod), reason="is stopping", deadline=deadline)
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": own.name, "namespace": own.namespace},
+        "deleteOptions": {"preconditions": {"uid": own.uid}},
+    }
+    try:
+        await api.call("POST", f"{pod.path}/eviction", eviction)
+    except (Refused, Unavailable) as error:
+        reason = f"cannot be evicted yet: {error}"
+    return Blocker(source=SOURCE, name=str(pod), reason=reason)
