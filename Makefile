@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/moorage demo
 
 test: .venv/ready
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,17 +1,13 @@
 """Durable placements a second over HTTP, beside kube-scheduler's pods a second in the same run.
 
-    python benchmarks/throughput.py [--peer COMMAND]
-
-COMMAND measures kube-scheduler on the same nodes and requests, and prints JSON with `pods_per_s`.
+python benchmarks/throughput.py      # after .ci/kube.sh install
 """
 
 import argparse
-import json
-import shlex
 import statistics
-import subprocess
 import time
 
+import kube
 import uvloop
 from harness import cpu_seconds, database, drive, server
 
@@ -37,7 +33,7 @@ async def measure(port, process, nodes, placements, keyed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--peer", metavar="COMMAND")
+    parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--nodes", type=int, default=5_000)
     parser.add_argument("--placements", type=int, default=20_000)
     parser.add_argument("--rounds", type=int, default=3)
@@ -47,10 +43,8 @@ def main():
     arguments = parser.parse_args()
     peers, ours = [], {}
     for _ in range(arguments.rounds):
-        if arguments.peer:
-            peers.append(
-                json.loads(subprocess.check_output(shlex.split(arguments.peer)))["pods_per_s"]
-            )
+        if not arguments.no_peer:
+            peers.append(round(kube.schedule(*kube.plain_fleet(), kube.theirs, {}).pods_per_second))
         for store in arguments.stores:
             for keyed in (False, True):
                 with (

@@ -9,7 +9,9 @@ from moorage import Fleet
 from moorage.cli import main
 from tests import invariants
 from tests.gateway.rig import gateway, workers  # noqa: F401 - fixtures
+from tests.kube.cluster import cluster, kubernetes  # noqa: F401 - fixtures
 from tests.services import agent, db, postgres, serve  # noqa: F401 - fixtures
+from tests.slurm.cluster import new_slurm, slurm, slurms  # noqa: F401 - fixtures
 
 settings.register_profile(
     "seeded",
@@ -43,7 +45,14 @@ def _check_every_fleet(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_real_server_or_token(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    for name in ("MOORAGE_URL", "MOORAGE_TOKEN", "MOORAGE_DB", "MOORAGE_CA"):
+    for name in (
+        "MOORAGE_URL",
+        "MOORAGE_TOKEN",
+        "MOORAGE_DB",
+        "MOORAGE_CA",
+        "SLURM_REST_URL",
+        "KUBECONFIG",
+    ):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -34,6 +34,22 @@ def free_port():
         return spare.getsockname()[1]
 
 
+def require(service, script, **variables):
+    if subprocess.run([script, "found"], env=os.environ | variables).returncode:
+        stop = pytest.fail if os.environ.get("MOORAGE_TEST_ALL") else pytest.skip
+        stop(f"{service} is not installed; .ci/{script.name} install, as root")
+
+
+def free_ports(count):
+    """The first of so many in a row, below those that the kernel hands out."""
+    while True:
+        first = 10_000 + secrets.randbelow(200) * 100
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
 class Postgres:
     def __init__(self, folder):
         self.folder = folder
@@ -51,11 +67,7 @@ class Postgres:
 
 @pytest.fixture(scope="session")
 def postgres():
-    if folder := os.environ.get("MOORAGE_TEST_POSTGRES"):
-        yield Postgres(folder)
-        return
-    if subprocess.run([POSTGRES, "found"]).returncode:
-        pytest.skip("PostgreSQL is not installed; .ci/postgres.sh install")
+    require("PostgreSQL", POSTGRES)
     with tempfile.TemporaryDirectory() as folder:
         server = Postgres(folder)
         yield server

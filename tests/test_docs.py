@@ -37,9 +37,11 @@ def _in_a_clone(request, tmp_path, monkeypatch, serve):
     monkeypatch.chdir(tmp_path)
 
 
-@pages_with("pycon")
-def test_python_examples_print_what_they_show(page):
-    text = "\n".join(blocks(page, "pycon"))
+@pages_with("pycon", "pycon slurm")
+def test_python_examples_print_what_they_show(page, request):
+    if blocks(page, "pycon slurm"):
+        request.getfixturevalue("new_slurm")
+    text = "\n".join(blocks(page, "pycon(?: slurm)?"))
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     assert doctest.DocTestRunner().run(examples) == (0, len(examples.examples))
 

@@ -14,7 +14,13 @@ import typer
 from moorage.cli import app
 from moorage.server.routes import ROUTES
 
-PUBLIC_MODULES = ("moorage", "moorage.client", "moorage.formats", "moorage.routing")
+PUBLIC_MODULES = (
+    "moorage",
+    "moorage.client",
+    "moorage.formats",
+    "moorage.routing",
+    "moorage.slurm",
+)
 
 
 def signature(function):

@@ -86,12 +86,19 @@ def add(
     gpu: options.Gpu = None,
     label: options.Pairs = None,
     address: Annotated[str | None, Option(help="Where gateways reach it.")] = None,
+    slurm: Annotated[str | None, Option(metavar="NAME", help="Its name in Slurm.")] = None,
+    kubernetes: Annotated[str | None, Option(metavar="NAME", help="Its name there.")] = None,
+    share: Annotated[
+        list[str] | None, Option(metavar="RESOURCE=AMOUNT", help="What those two leave to Moorage.")
+    ] = None,
     tenant: remote.TenantName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Add nodes that have no agent, or describe them anew."""
     given = options.given(
         cpu=cpu, memory=memory, disk=disk, gpu=gpu, address=address, tenant=tenant
+    ) | options.given(
+        slurm=slurm, kubernetes=kubernetes, share=options.pairs("--share", share) or None
     )
     if name is not None and file is None:
         listed = [Node(name, labels=options.pairs("--label", label), **given)]

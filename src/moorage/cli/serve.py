@@ -41,6 +41,13 @@ def serve(
     tls_key: Annotated[str | None, Option(metavar="FILE", help="Its private key.")] = None,
     strategy: Annotated[str | None, Option(metavar="NAME", help="A built-in strategy.")] = None,
     profile: options.ProfileName = None,
+    slurm: Annotated[
+        str | None, Option(metavar="URL", help="Drain in Slurm too: slurmrestd's, or scontrol.")
+    ] = None,
+    slurm_token_file: Annotated[str | None, Option(metavar="FILE", help="A JWT for it.")] = None,
+    kubeconfig: Annotated[
+        str | None, Option(metavar="FILE", help="Drain in Kubernetes too. Or in-cluster.")
+    ] = None,
     new_admin_token: Annotated[
         bool,
         Option(
@@ -59,6 +66,9 @@ def serve(
         "advertise": advertise,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
+        "slurm": slurm,
+        "slurm_token_file": slurm_token_file,
+        "kubeconfig": kubeconfig,
     }
     chosen = read_settings(settings, flags | {"strategy": strategy, "profile": profile})
     secret = os.environ.get("MOORAGE_TOKEN", "").strip() or None

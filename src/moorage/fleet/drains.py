@@ -1,7 +1,7 @@
 """Drains: holds on a node, and one honest answer to "may I switch this machine off?".
 
 A node is drained only while every source, asked now, has nothing on it. The books, the node's
-agent and the gateways are sources. Whatever else can have work there is one more.
+agent, the gateways, Slurm and Kubernetes are sources.
 """
 
 import re
@@ -145,9 +145,10 @@ def known_to_the_agent(state: FleetState, book: Book) -> Iterator[Blocker]:
 def pick(state: FleetState, count: int, selector: Selector, tenant: str | None) -> list[str]:
     def cost(book: Book) -> tuple[int, bool, float, int]:
         deadlines = (each.deadline or float("inf") for each in book.placements.values())
-        busy = bool(book.placements or book.orphans)
+        unseen = bool(book.orphans or book.machine.sharing)
+        busy = unseen or bool(book.placements)
         unhealthy_first = ("down", "unresponsive", "ready").index(book.status)
-        end = float("inf") if book.orphans else max(deadlines, default=0)
+        end = float("inf") if unseen else max(deadlines, default=0)
         return unhealthy_first, busy, end, len(book.placements)
 
     books = (

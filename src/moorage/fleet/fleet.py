@@ -17,6 +17,7 @@ from moorage.fleet import (
     placing,
     questions,
     rollouts,
+    sharing,
     summary,
     waiting,
 )
@@ -100,7 +101,12 @@ class Fleet:
                 queue_patience=field("queue_patience", life.duration, queue_patience),
                 keep_ended=field("keep_ended", life.duration, keep_ended),
             ),
-            [drains.in_the_books, drains.known_to_the_agent, gateways.still_routing],
+            [
+                drains.in_the_books,
+                drains.known_to_the_agent,
+                gateways.still_routing,
+                sharing.still_in_use,
+            ],
         )
         self._command = passage.Command(self._state)
         self._lock = self._state.lock

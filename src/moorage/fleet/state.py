@@ -62,6 +62,16 @@ class Heard:
     traffic: tuple[Traffic, ...]
 
 
+@dataclass(frozen=True)
+class Word:
+    """What another system had on its node `name`, when it was asked `at` that time and `change`."""
+
+    name: str
+    at: float
+    change: int
+    blockers: tuple[Blocker, ...]
+
+
 class FleetState:
     def __init__(
         self, engine: Engine, journal: Journal, timing: Timing, sources: list[Source]
@@ -91,6 +101,7 @@ class FleetState:
         self.listed: dict[str, int] = {}  # the change as of which an agent last listed its node
         self.told_untracked: dict[str, Mapping[str, int]] = {}  # as the journal last had it
         self.gateways_heard: dict[Key, Heard] = {}
+        self.words: dict[str, dict[str, Word]] = {}  # by system, then by node
         self.braked: set[str | None] = set()
         self.heads: dict[int, Head] = {}  # by id
         self.stuck: dict[str, None] = {}  # held nodes with a workload that has nowhere to go

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from moorage.model import fields, life, limits, profiles, quantities, selectors
 from moorage.model import taints as tainting
@@ -23,8 +23,20 @@ Agent = Literal["none", "lists", "runs"]  # what a node's agent does about its w
 _HOST = re.compile(r"[A-Za-z0-9_.:-]+")
 
 
+class Sharing(Struct, frozen=True, gc=False):
+    """A machine's `names` in the other systems that give out its room, and what was declared of it."""
+
+    names: FrozenMap[str]
+    share: Amounts
+    capacity: Amounts
+    max_workloads: int | None
+
+
 class Machine(Struct, frozen=True, gc=False, kw_only=True):
-    """What an operator declares. `capacity` leaves out the resources that were not given."""
+    """What an operator declares. `capacity` leaves out the resources that were not given.
+
+    With `sharing`, `capacity` and `max_workloads` are only what is ours to give out.
+    """
 
     capacity: Amounts
     gpu_memory: int
@@ -37,6 +49,7 @@ class Machine(Struct, frozen=True, gc=False, kw_only=True):
     max_workloads: int | None
     address: str | None
     metadata: FrozenMap[str]
+    sharing: Sharing | None = None
 
 
 class Report(Struct, frozen=True, gc=False):
@@ -75,7 +88,8 @@ class Node:
     """A machine that can hold workloads.
 
     `gpu` is a number of devices, and `gpu_memory` is that of each. `status`, `missed_beats`, `used`
-    and `cached` are its condition, as `Fleet.report` takes it. See `docs/placement.md`.
+    and `cached` are its condition, as `Fleet.report` takes it. `slurm` and `kubernetes` are its names
+    there, and then only its `share` is given out here. See `docs/placement.md`.
     """
 
     __slots__ = ("_machine", "_name", "_report")
@@ -99,6 +113,9 @@ class Node:
         max_workloads: int | None = None,
         address: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        slurm: str | None = None,
+        kubernetes: str | None = None,
+        share: Mapping[str, Quantity] | None = None,
         heartbeat: bool | None = None,
         agent: Agent | None = None,
         status: Status | None = None,
@@ -120,6 +137,8 @@ class Node:
             address=optional("address", _address, address),
             metadata=field("metadata", life.metadata, metadata),
         )
+        if (slurm, kubernetes, share) != (None, None, None):
+            self._machine = _shared(self._machine, share, slurm=slurm, kubernetes=kubernetes)
         self._report = Report.parse(status, missed_beats, used, cached, heartbeat, agent)
         field("reserved", check_declared, self._machine, self._machine.reserved)
         field("used", check_declared, self._machine, self._report.used or {})
@@ -139,7 +158,7 @@ class Node:
     @property
     def resources(self) -> Mapping[str, int]:
         """Its capacity: millicores, bytes, thousandths of a GPU, and counts."""
-        return self._machine.capacity
+        return (self._machine.sharing or self._machine).capacity
 
     @property
     def address(self) -> str | None:
@@ -152,9 +171,10 @@ class Node:
     def to_dict(self) -> dict[str, Any]:
         """Plain data, such that `Node(**n.to_dict()) == n`."""
         machine, report = self._machine, self._report
+        sharing, whole = machine.sharing, machine.sharing or machine
         declared = {
             "name": self._name,
-            **quantities.write_fields(machine.capacity),
+            **quantities.write_fields(whole.capacity),
             "gpu_memory": quantities.write("gpu_memory", machine.gpu_memory) or None,
             "labels": dict(machine.labels),
             "taints": [str(each) for each in machine.taints],
@@ -162,9 +182,11 @@ class Node:
             "reserved": quantities.write_all(machine.reserved),
             "overcommit": {resource: str(by) for resource, by in machine.overcommit.items()},
             "max_starting": machine.max_starting,
-            "max_workloads": machine.max_workloads,
+            "max_workloads": whole.max_workloads,
             "address": machine.address,
             "metadata": dict(machine.metadata),
+            **(sharing.names if sharing else {}),
+            "share": sharing and quantities.write_all(sharing.share),
         }
         reported = {
             "heartbeat": report.heartbeat,
@@ -210,6 +232,23 @@ def check_declared(machine: Machine, amounts: Mapping[str, int]) -> None:
         if resource not in machine.capacity and resource not in quantities.STANDARD:
             known = dict.fromkeys([*quantities.STANDARD, *machine.capacity])
             raise InvalidInput(fields.unknown("resource", resource, known), (resource,))
+
+
+def _shared(machine: Machine, share: object, **given: object) -> Machine:
+    names = {key: field(key, fields.name, name) for key, name in given.items() if name is not None}
+    if not names:
+        raise InvalidInput("goes with slurm or kubernetes; give one, or remove it", ("share",))
+    ours = field("share", quantities.amounts, share)
+    for resource, amount in ours.items():
+        if amount > machine.capacity.get(resource, 0):
+            raise InvalidInput("is more than the node has", ("share", resource))
+    capacity = FrozenMap({resource: ours.get(resource, 0) for resource in machine.capacity})
+    return structs.replace(
+        machine,
+        capacity=field("share", _whole_devices, capacity),
+        max_workloads=machine.max_workloads if ours else 0,
+        sharing=Sharing(FrozenMap(names), ours, machine.capacity, machine.max_workloads),
+    )
 
 
 def _address(value: object) -> str:

@@ -38,11 +38,11 @@ def _each(schema: Schema, names: str) -> dict[str, Schema]:
 
 # A field that the constructors gain must be added here, or the server does not start.
 _FIELDS: dict[str, Schema] = {
-    **_each(_NAME, "name tenant node service address"),
+    **_each(_NAME, "name tenant node service address slurm kubernetes"),
     **_each(_AMOUNT | {"examples": [2]}, "cpu gpu"),
     **_each(_AMOUNT | {"examples": ["16Gi"]}, "memory disk gpu_memory"),
     **_each(_AMOUNT | {"examples": ["5m"]}, "ttl time_limit"),
-    **_each(_mapping(_AMOUNT), "extended reserved overcommit used"),
+    **_each(_mapping(_AMOUNT), "extended reserved overcommit used share"),
     **_each(_mapping({"type": ["string", "number", "boolean"]}), "labels metadata"),
     **_each(_one_or_many(_RULE), "taints tolerations affinity anti_affinity spread prefer"),
     **_each(_one_or_many({"type": "string"}), "warm cached"),

@@ -13,6 +13,7 @@ from moorage.formats import disk, trees
 from moorage.model import fields, profiles
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, quote
+from moorage.slurm import rules
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -37,6 +38,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     allowed_networks: tuple[Network, ...] = ()
     events_kept: int = 50_000
     access_log: bool = False
+    slurm: str | None = None  # "scontrol", or slurmrestd's URL
+    slurm_token_file: str | None = None
+    kubeconfig: str | None = None  # or "in-cluster"
+    drain_owner: str = "server"
     fleet: dict[str, Any] = {}
 
 
@@ -71,6 +76,10 @@ _PARSERS: dict[str, Any] = {
     "allowed_networks": lambda value: fields.items(value, _network),
     "events_kept": lambda value: fields.whole(value, 1, 10**7),
     "access_log": fields.flag,
+    "slurm": lambda value: fields.name(value, 4_096),
+    "slurm_token_file": _file,
+    "kubeconfig": lambda value: value if value == "in-cluster" else _file(value),
+    "drain_owner": rules.owner,
 }
 
 
@@ -92,4 +101,6 @@ def settings(path: Path | None, flags: dict[str, Any]) -> Settings:
     values |= _parse(flags)
     if ("tls_cert" in values) != ("tls_key" in values):
         raise InvalidInput("TLS needs both a certificate and its key; give tls_cert and tls_key")
+    if (values.get("slurm", "scontrol") != "scontrol") != ("slurm_token_file" in values):
+        raise InvalidInput("slurm is scontrol, or else a URL together with slurm_token_file")
     return Settings(fleet={key: values.pop(key) for key in FLEET if key in values}, **values)

@@ -33,6 +33,7 @@ class Term:
         self.feed = Feed(snapshot.events, snapshot.last, settings.events_kept)
         self.writable = True  # False from a failed commit until the store takes writes again
         self.due = asyncio.Event()
+        self.slurm_counts: dict[str, int] | None = None  # by state, while Slurm answers
 
         self._rows: dict[tuple[str, str], Row] = {}
         self._taken = snapshot.last  # the last change that is in a commit, done or under way

@@ -9,10 +9,11 @@ from msgspec import structs
 
 from moorage.fleet import heartbeats
 from moorage.formats.bodies import Heartbeat, Joining, News, NodeInfo, Page, addressable
-from moorage.model import fields, selectors
+from moorage.model import fields, quantities, selectors
 from moorage.model.errors import Conflict, Denied, InvalidInput
 from moorage.model.fields import field, quote
-from moorage.model.node import Node, parts_of
+from moorage.model.frozen import FrozenMap
+from moorage.model.node import Node, Sharing, parts_of
 from moorage.model.records import Assignments
 from moorage.server.calls import ADMIN, OWNERS, READERS, Call, Reply, route
 from moorage.server.feed import OnNode
@@ -41,6 +42,7 @@ def _described(call: Call, given: dict[str, Any]) -> Node:
         raise Conflict(f"the name {quote(name)} is taken; use another")
     if node.tenant is not None:
         _check_kinds(call, node)
+    node = _as_shared_as_before(node, known.machine.sharing if known else None)
     address = known.machine.address if known else None
     if node.address is None and address is not None:
         return Node(**node.to_dict(), address=address)
@@ -50,6 +52,17 @@ def _described(call: Call, given: dict[str, Any]) -> Node:
             "have an administrator allow it, or set it on the node"
         )
     return node
+
+
+def _as_shared_as_before(node: Node, sharing: Sharing | None) -> Node:
+    """A name in Slurm or Kubernetes is the power to drain there, so it is an administrator's to set."""
+    if parts_of(node)[0].sharing is not None:
+        raise Denied("only an administrator may give a node slurm, kubernetes or share")
+    if sharing is None:
+        return node
+    share = {r: min(amount, node.resources.get(r, 0)) for r, amount in sharing.share.items()}
+    kept: dict[str, Any] = {**sharing.names, "share": quantities.write_all(FrozenMap(share))}
+    return Node(**node.to_dict() | kept)
 
 
 def _check_kinds(call: Call, node: Node) -> None:
@@ -140,6 +153,8 @@ def remove_node(call: Call) -> None:
         not hold.owner.startswith(f"{call.tenant}.") for hold in call.fleet.node(name).holds
     ):
         raise Denied("an administrator has a hold on this node, which removing it would lift")
+    if call.is_confined and call.term.state.node(name).machine.sharing:
+        raise Denied("only an administrator may remove a node that Slurm or Kubernetes uses")
     call.fleet.remove_node(name, force=call.query.get("force", False))
     call.term.tokens.revoke_credential(name)
 

@@ -1,0 +1,46 @@
+"""Nodes whose room Slurm or Kubernetes gives out too."""
+
+import pytest
+
+from moorage import Fleet, InvalidInput, Node, Unplaceable, Workload
+from moorage.fleet.fleet import state_of
+from moorage.fleet.state import Word
+
+
+def test_only_the_share_is_given_out():
+    node = Node("a", cpu=64, memory="1Ti", gpu=8, slurm="n1", share={"cpu": 4, "gpu": 1})
+    fleet = Fleet([node, Node("b", cpu=64, kubernetes="k1")])
+    fleet.report("a", used={"cpu": 60})
+    wanted = ({"cpu": 1}, {"gpu": 0.5}, {"memory": "1Gi"}, {"node": "b"})
+    assert [fleet.capacity(Workload("w", **each)) for each in wanted] == [4, 2, 0, 0]
+    assert (Node(**node.to_dict()), node.resources["cpu"]) == (node, 64_000)
+    with pytest.raises(Unplaceable):
+        fleet.place(Workload("w", cpu=5))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"share": {"cpu": 1}},
+        {"slurm": "n", "share": {"cpu": 9}},
+        {"slurm": "n", "share": {"gpu": 0.5}},
+    ],
+)
+def test_a_share_must_make_sense(given):
+    with pytest.raises(InvalidInput, match="share"):
+        Node("a", cpu=8, gpu=1, **given)
+
+
+def test_a_word_counts_only_if_it_is_recent_and_of_this_hold(clock):
+    fleet = Fleet([Node("a", slurm="n1")], clock=clock)
+
+    def confirm(name="n1"):
+        state_of(fleet).words["slurm"] = {"a": Word(name, clock(), fleet.last_change, ())}
+        return fleet.drain_status("a").state
+
+    confirm()
+    assert (fleet.drain("a").state, confirm("n2"), confirm()) == ("draining", "draining", "drained")
+    clock.now += 16
+    assert (fleet.drain_status("a").state, confirm()) == ("draining", "drained")
+    fleet.undrain("a")
+    assert fleet.drain("a").state == "draining"

@@ -1,0 +1,137 @@
+"""A real etcd and API server. Our programs get only the rights that the manifests give them."""
+
+import json
+import os
+import ssl
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from tests.services import POSTGRES, Process, eventually, free_ports, require, running
+
+SCRIPT = POSTGRES.with_name("kube.sh")
+MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
+PATCH = {"content-type": "application/strategic-merge-patch+json"}
+
+
+def collection(item):
+    group = "api" if item["apiVersion"] == "v1" else "apis"
+    space = item["metadata"].get("namespace")
+    within = f"/namespaces/{space}" if space else ""
+    return f"/{group}/{item['apiVersion']}{within}/{item['kind'].lower()}s"
+
+
+def container(name="c", ports=(), restartPolicy=None, **amounts):  # noqa: N803
+    limits = {"nvidia.com/gpu" if key == "gpu" else key: str(n) for key, n in amounts.items()}
+    resources = {"resources": {"limits": limits}, "restartPolicy": restartPolicy}
+    return {"name": name, "image": "none", "ports": list(ports), **resources}
+
+
+class Cluster:
+    def __init__(self, folder, port):
+        self.folder, self.url = folder, f"https://127.0.0.1:{port}"
+        self.trust = ssl.create_default_context(cafile=folder / "tls.crt")
+        token = {"authorization": f"Bearer {(folder / 'token').read_text().strip()}"}
+        self.http = httpx.Client(
+            base_url=self.url, verify=self.trust, headers=token, trust_env=False, timeout=30
+        )
+
+    def call(self, method, path, body=None, **query):
+        headers = PATCH if method == "PATCH" else {}
+        answer = self.http.request(method, path, json=body, headers=headers, params=query)
+        assert answer.is_success, answer.text
+        assert "Warning" not in answer.headers or "PodSecurity" not in answer.headers["Warning"]
+        return answer.json()
+
+    def create(self, kind, name, version="v1", metadata=None, **fields):
+        item = {"apiVersion": version, "kind": kind, "metadata": {"name": name} | (metadata or {})}
+        return self.call("POST", collection(item), item | fields)
+
+    def install(self):
+        for name in ("slurm", "other"):
+            self.create("Namespace", name, metadata={"labels": {"team": name}})
+        for file in sorted(MANIFESTS.glob("*.yaml"), key=lambda each: each.stem != "namespace"):
+            for item in yaml.safe_load_all(file.read_text()):
+                self.call("POST", collection(item), item, fieldValidation="Strict")
+
+    def kubeconfig(self, account, namespace="moorage", url=None):
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+        config = json.loads((self.folder / "kubeconfig").read_text())
+        config["users"][0]["user"]["token"] = self.call("POST", path, {})["status"]["token"]
+        config["contexts"][0]["context"]["namespace"] = namespace
+        config["clusters"][0]["cluster"]["server"] = url or self.url
+        (file := self.folder / f"{account}-{bool(url)}").write_text(json.dumps(config))
+        return str(file)
+
+    def node(self, name, labels=None, ready="True", room=None, annotations=None, **spec):
+        room = {"cpu": "8", "memory": "32Gi", "pods": "110"} | (room or {})
+        status = {"allocatable": room, "conditions": [{"type": "Ready", "status": ready}]}
+        labels = {"kubernetes.io/hostname": name} | (labels or {})
+        metadata = {"labels": labels, "annotations": annotations}
+        return self.create("Node", name, metadata=metadata, spec=spec, status=status)
+
+    def pod(self, name, cpu="100m", labels=None, namespace="default", metadata=None, **spec):
+        metadata = {"namespace": namespace, "labels": labels} | (metadata or {})
+        spec = {"schedulerName": "moorage", "containers": [container(cpu=cpu)]} | spec
+        return self.create("Pod", name, metadata=metadata, spec=spec)
+
+    def read(self, pod, namespace="default"):
+        return self.call("GET", f"/api/v1/namespaces/{namespace}/pods/{pod}")
+
+    def delete(self, pod, namespace="default"):
+        self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods/{pod}", gracePeriodSeconds=0)
+
+    def fate(self, pod, namespace="default"):
+        """Its node, or why it has none."""
+
+        def look():
+            now = self.read(pod, namespace)
+            said = (c for c in now["status"].get("conditions", ()) if c["type"] == "PodScheduled")
+            refusals = (c["message"] for c in said if c.get("reason") == "Unschedulable")
+            return now["spec"].get("nodeName") or next(refusals, None)
+
+        return eventually(look, 30)
+
+    def clear(self):
+        for space in ("default", "other", "slurm"):
+            for kind in ("pods", "events"):
+                self.call("DELETE", f"/api/v1/namespaces/{space}/{kind}", gracePeriodSeconds=0)
+        self.call("DELETE", "/api/v1/nodes")
+        self.call("DELETE", "/apis/policy/v1/namespaces/default/poddisruptionbudgets")
+        self.call("DELETE", "/apis/coordination.k8s.io/v1/namespaces/moorage/leases")
+
+
+@pytest.fixture(scope="session")
+def kubernetes():
+    require("Kubernetes", SCRIPT)
+    port = free_ports(4)
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            [SCRIPT, "start", folder], env=os.environ | {"KUBE_BASE_PORT": str(port)}, check=True
+        )
+        try:
+            started = Cluster(Path(folder), port)
+            with started.http:
+                started.install()
+                yield started
+        finally:
+            subprocess.run([SCRIPT, "stop", folder], check=True)
+
+
+@pytest.fixture
+def cluster(kubernetes, tmp_path):
+    kubernetes.clear()
+    with ExitStack() as stack:
+
+        def schedule(*flags, url=None):
+            config = kubernetes.kubeconfig("moorage-scheduler", url=url)
+            process = Process(tmp_path, ["kube", "schedule", *flags], KUBECONFIG=config)
+            return stack.enter_context(running(process))
+
+        kubernetes.schedule = schedule
+        yield kubernetes
