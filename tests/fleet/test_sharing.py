@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage import Fleet, InvalidInput, Node, Unplaceable, Workload
+from moorage import Conflict, Fleet, InvalidInput, Node, Unplaceable, Workload
 from moorage.fleet.fleet import state_of
 from moorage.fleet.state import Word
 
@@ -44,3 +44,13 @@ def test_a_word_counts_only_if_it_is_recent_and_of_this_hold(clock):
     assert (fleet.drain_status("a").state, confirm()) == ("draining", "drained")
     fleet.undrain("a")
     assert fleet.drain("a").state == "draining"
+
+
+def test_neither_an_old_fence_nor_a_dropped_name_hides_what_is_there():
+    fleet = Fleet([Node("a", slurm="n1")])
+    fleet.fence("a")
+    assert fleet.drain("a").state == "draining"
+    with pytest.raises(Conflict, match="waits for slurm"):
+        fleet.put_node(Node("a"))
+    fleet.fence("a")
+    assert fleet.drain("a", owner="other").state == "drained"

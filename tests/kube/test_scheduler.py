@@ -199,6 +199,10 @@ def test_a_pod_follows_its_volume_and_is_never_bound_on_a_guess(cluster):
     cluster.create("PersistentVolume", "disk", spec=volume)
     path = "/api/v1/namespaces/default/persistentvolumeclaims/data"
     cluster.call("PATCH", path, {"spec": {"volumeName": "disk"}})
+    assert "unbound" in fate(cluster, "early", volumes=volumes)
+    cluster.delete("early")
+    cluster.create("PersistentVolume", "odd", spec=volume | {"claimRef": {"namespace": "default"}})
+    cluster.call("PATCH", f"{path}/status", {"status": {"phase": "Bound"}})
     assert eventually(lambda: is_bound(cluster, "p")) == "b"
     assert "@claim/data" in fate(cluster, "second", volumes=volumes)
 

@@ -99,6 +99,20 @@ def test_a_pod_that_goes_between_the_list_and_the_write_is_harmless(cluster, new
     assert (counts["faults"], counts["pod_writes"], conditions(cluster, "w2")) == (0, 4, [])
 
 
+def test_a_drain_evicts_a_slurm_node_only_once_slurm_has_drained_it(
+    cluster, new_slurm, sync, serve
+):
+    sync()
+    new_slurm.job("n1")
+    admin = serve(kubeconfig=cluster.kubeconfig("moorage-server")).admin
+    admin.put_node(Node("m", kubernetes="k1", heartbeat=False))
+    admin.drain("m")
+    eventually(lambda: "is a Slurm node" in blockers(admin).get(("kubernetes", "slurm/w2"), ""))
+    sync()
+    eventually(lambda: blockers(admin)["kubernetes", "slurm/w2"] == "is stopping")
+    assert "is a Slurm node" in blockers(admin)["kubernetes", "slurm/w1"]
+
+
 def blockers(admin):
     return {(each.source, each.name): each.reason for each in admin.drain_status("m").blockers}
 
@@ -203,5 +217,6 @@ def test_only_an_administrator_names_a_node_elsewhere(serve):
         tenant.put_node(Node("m", slurm="n1"))
     server.admin.put_node(Node("acme.m", tenant="acme", cpu=8, slurm="n1", share={"cpu": 2}))
     assert tenant.put_node(Node("m", cpu=16)).allocatable == {"cpu": 2_000}
+    assert server.admin.put_node(Node("acme.m", cpu=4)).node.to_dict()["slurm"] == "n1"
     tenant.drain("m")
     eventually(lambda: "--slurm" in tenant.drain_status("m").blockers[0].reason)

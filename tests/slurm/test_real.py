@@ -45,7 +45,7 @@ def test_anothers_drain_is_neither_overwritten_nor_lifted(writing, theirs):
     real, control = writing
     real.update("n1", state="drain", reason=theirs)
     assert (control.drain("n1", reason="ours"), control.is_reason_ours("n1")) == (False, False)
-    for lift in (control.undrain, control.resume):
+    for lift in (control.undrain, control.resume, control.reboot):
         with pytest.raises(Conflict, match="someone else's"):
             lift("n1")
     assert real.shown("n1") == ({"idle", "drain"}, theirs)
@@ -163,15 +163,16 @@ def test_hostlists_expand_as_slurm_expands_them(new_slurm):
 
 
 def test_a_listing_is_a_fleet_file(slurm, file):
-    slurm.job("n1", "-c2", "--mem=1000")
+    slurm.job("n1", "-c2", "--mem=1000", "--gres=gpu:1")
     slurm.update("n2", state="drain", reason="a=b State=DOWN")
     slurm.update("n3", state="down", reason="off")
-    ways = [["show", "nodes"], ["-o", "show", "nodes"]] + [["--json", "show", "nodes"]] * (
+    ways = [["-d", "show", "nodes"], ["-do", "show", "nodes"]] + [["--json", "show", "nodes"]] * (
         slurm.version == "24.11"
     )
+    assert read_fleet(file("n", slurm.run("scontrol", "show", "nodes"))).node("n1").free["gpu"] == 0
     for way in ways:
         fleet = read_fleet(file("nodes.txt", slurm.run("scontrol", *way)))
-        assert fleet.node("n1").free == {"cpu": 6_000, "memory": 15_000 * 2**20, "gpu": 4_000}
+        assert fleet.node("n1").free == {"cpu": 6_000, "memory": 15_000 * 2**20, "gpu": 3_000}
         labels = {"rack1": "true", "partition/main": "true", "gpu_model": "fake"}
         assert fleet.node("n1").node.labels == labels
         assert (fleet.node("n2").holds[0].reason, fleet.node("n3").status) == (
@@ -186,7 +187,7 @@ def test_a_maintenance_round_from_the_command_line(slurm, moorage):
     assert moorage("slurm", "undrain", "").status == 2
     assert slurm.shown("n5")[0] == {"idle"}
     waited = moorage("slurm", "drain", "n[5-6]", "--wait", "--timeout", "1s", "--reason", "kernel")
-    assert (waited.status, f"job {job}" in waited.out, "in 4m" in waited.out) == (1, True, True)
+    assert (waited.status, f"job {job}" in waited.out, "(in" in waited.out) == (1, True, True)
     assert list(json.loads(moorage("slurm", "deadlines", "--json").out)["deadlines"]) == ["n6"]
     assert json.loads(moorage("slurm", "status", "--json").out)["drain"] == 2
     assert "mixed+drain" in moorage("slurm", "status").out

@@ -91,6 +91,14 @@ def test_topology_is_read_under_one_name_and_written_under_another(daemon):
         daemon.control.set_topology("a", "s:3")
 
 
+def test_a_name_that_looks_like_a_number_stays_out_of_the_path(daemon):
+    daemon.replies["nodes"] = {
+        "nodes": [{"name": name, "state": ["IDLE"]} for name in ("7", "007")]
+    }
+    daemon.control.drain("007")
+    assert daemon.written[0]["name"] == ["007"]
+
+
 def test_status_and_deadlines_take_one_listing_each(daemon):
     names = [f"n{i}" for i in range(500)]
     daemon.replies["nodes"] = {"nodes": [{"name": name, "state": ["IDLE"]} for name in names]}

@@ -31,7 +31,7 @@ Url = Annotated[
 ]
 Scontrol = Annotated[bool, Option("--scontrol", help="Use scontrol, even if there is a URL.")]
 Owner = Annotated[str, Option(help="Whose drain it is.")]
-Force = Annotated[bool, Option("--force", help="Lift someone else's drain too.")]
+Force = Annotated[bool, Option("--force", help="Even if the drain is someone else's.")]
 
 
 def connect(url: str | None, scontrol: bool, owner: str = "cli") -> SlurmControl:
@@ -113,6 +113,8 @@ def deadlines(
 ) -> None:
     """Show when each busy node's last job must end."""
     with connect(url, scontrol) as slurm:
+        for name in slurm.status(expanded(nodes)).missing if nodes else ():
+            display.console(stderr=True).print(f"{name} is not in Slurm")
         found = dict(sorted(slurm.deadlines(expanded(nodes)).items()))
     if as_json:
         return remote.print_json({"deadlines": found})

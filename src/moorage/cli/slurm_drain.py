@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 
 import typer
 
 from moorage.cli import display, options, remote
 from moorage.cli import slurm as commands
 from moorage.cli.drain import Reason, Wait, patience_of
-from moorage.cli.slurm import Nodes, Owner, Scontrol, Url
+from moorage.cli.slurm import Force, Nodes, Owner, Scontrol, Url
 from moorage.model.drains import Blocker
 from moorage.model.errors import Unavailable
 from moorage.slurm import SlurmControl
@@ -35,7 +36,9 @@ def drain(
     with commands.connect(url, scontrol, owner) as slurm:
         names = commands.known(slurm, nodes)
         for name in names:
-            slurm.drain(name, reason=reason)
+            if not (slurm.drain(name, reason=reason) or slurm.is_reason_ours(name)):
+                note = f"{name} is under someone else's drain, which they may lift at any time"
+                display.console(stderr=True).print(note)
         left = _watch(slurm, dict.fromkeys(names, reason), patience, as_json)
     if as_json:
         states = ({"node": n, "drained": not b, "blockers": b} for n, b in left.items())
@@ -47,6 +50,7 @@ def reboot(
     nodes: Nodes,
     reason: Reason = "reboot",
     owner: Owner = "cli",
+    force: Force = False,
     wait: Wait = False,
     timeout: remote.Timeout = None,
     as_json: options.AsJson = False,
@@ -57,7 +61,7 @@ def reboot(
         names = commands.known(slurm, nodes)
         if wait and any(_watch(slurm, dict.fromkeys(names, reason), patience, as_json).values()):
             raise typer.Exit(1)
-        commands.change_each(names, slurm.reboot, "is rebooting", as_json)
+        commands.change_each(names, partial(slurm.reboot, force=force), "is rebooting", as_json)
 
 
 def _watch(

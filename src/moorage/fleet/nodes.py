@@ -37,6 +37,11 @@ def put(state: FleetState, node: Node) -> NodeState:
 
 
 def _check_handover(book: Book, machine: Machine) -> None:
+    before, after = (set(m.sharing.names if m.sharing else ()) for m in (book.machine, machine))
+    if book.holds and before - after:
+        raise Conflict(
+            f"the drain of {quote(book.name)} waits for {min(before - after)}; keep its name"
+        )
     if machine.tenant not in (None, book.machine.tenant):
         others = [each for each in book.placements.values() if each.tenant != machine.tenant]
         if others:

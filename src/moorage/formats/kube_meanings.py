@@ -49,7 +49,7 @@ def node_fields(node: kube.Node, *, makes: bool = False) -> dict[str, Any]:
 def pod_request(pod: kube.Pod) -> Exact:
     """The most that a pod needs at any one time, by Kubernetes' rule."""
     resized = {
-        each.name: _exact(each.resources.requests)
+        each.name: _larger(_exact(each.resources.requests), _exact(each.allocated_resources))
         for each in (*pod.status.container_statuses, *pod.status.init_container_statuses)
     }
 

@@ -86,6 +86,7 @@ class Container(_Object):
 
     name: str = ""
     resources: Resources = field(default_factory=Resources)
+    allocated_resources: dict[str, str] = field(default_factory=dict)
     restart_policy: str = ""
     ports: list[Port] = field(default_factory=list)
 
@@ -193,16 +194,26 @@ class ClaimSpec(_Object):
     access_modes: list[str] = field(default_factory=list)
 
 
+class ClaimStatus(_Object):
+    phase: str = ""
+
+
 class Claim(Resource):
     spec: ClaimSpec = field(default_factory=ClaimSpec)
+    status: ClaimStatus = field(default_factory=ClaimStatus)
 
 
 class VolumeAffinity(_Object):
     required: NodeSelector | None = None
 
 
+class Reference(_Object):
+    namespace: str = ""
+    name: str = ""
+
+
 class VolumeSpec(_Object):
-    claim_ref: Metadata | None = None
+    claim_ref: Reference | None = None
     node_affinity: VolumeAffinity = field(default_factory=VolumeAffinity)
 
 

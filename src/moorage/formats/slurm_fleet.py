@@ -44,7 +44,11 @@ def from_json(document: Document) -> Document:
 def _fields(node: SlurmNode) -> dict[str, Any]:
     """What Slurm has given out is load that is not in the books."""
     kinds = _GPUS.findall(node.gres)
-    gpus, used = (sum(int(n) for _, n in each) for each in (kinds, _GPUS.findall(node.used_gres)))
+    gpus = sum(int(n) for _, n in kinds)
+    if node.used_gres is None:
+        used = gpus if node.used_cpus else 0  # any of them may be taken
+    else:
+        used = sum(int(n) for _, n in _GPUS.findall(node.used_gres))
     named = [*node.features, *(f"partition/{each}" for each in node.partitions)]
     labels = {each: "true" for each in named if _LABEL.fullmatch(each)}
     if len(models := {model for model, _ in kinds} - {""}) == 1:

@@ -15,9 +15,9 @@ BASES = ("ALLOCATED", "DOWN", "ERROR", "FUTURE", "IDLE", "MIXED", "UNKNOWN")
 _SPELLINGS = {"MAINT": "MAINTENANCE", "INVAL": "INVALID_REG", "NO_RESPOND": "NOT_RESPONDING"}
 _START = re.compile(r"^NodeName=", re.MULTILINE)
 _PAIR = re.compile(r"(?<!\S)(\w+)=(\S*)")
-_FREE_TEXT = re.compile(r"^ +(Reason|Comment|Extra)=(.*)", re.MULTILINE)
+_FREE_TEXT = re.compile(r"^ {1,9}(Reason|Comment|Extra)=(.*(?:\n {10}.*)*)", re.MULTILINE)
 _FREE_TEXT_IN_ONE_LINE = re.compile(r" (Reason|Comment|Extra)=(.*?)(?= Comment=| Extra=|\s*\Z)")
-_SIGNED = re.compile(r" \[[^\s\]@]*@[^\]]*\]\Z")
+_SIGNED = re.compile(r" \[[^\s\]@]*@[^\]]*\]$", re.MULTILINE)
 
 
 class SlurmNode(Struct, frozen=True, kw_only=True, gc=False):
@@ -33,7 +33,7 @@ class SlurmNode(Struct, frozen=True, kw_only=True, gc=False):
     gres: str = ""
     used_cpus: int = 0
     used_memory: int = 0
-    used_gres: str = ""
+    used_gres: str | None = ""  # None where the listing does not tell
     features: tuple[str, ...] = ()
     partitions: tuple[str, ...] = ()
 
@@ -94,13 +94,15 @@ def _from_record(record: str) -> SlurmNode:
     )
     topology = fixed.get("Topology") or "".join(re.findall(r"\n +Topology=(\S*)", record)[:1])
 
+    tracks_gpus = "gres/gpu" in fixed.get("CfgTRES", "") + fixed.get("AllocTRES", "")
+
     def count(key: str) -> int:
         return fields.field(key, fields.whole, fixed.get(key, 0), 0, 2**53)
 
     return SlurmNode(
         name=fields.field("NodeName", fields.name, fixed["NodeName"]),
         states=_states([fixed.get("State", "")]),
-        reason=_SIGNED.sub("", free.get("Reason", "")),
+        reason=_SIGNED.sub("", free.get("Reason", "")).replace("\n" + " " * 10, "\n"),
         comment=free.get("Comment", ""),
         topology=topology,
         cpus=count("CPUEfctv") or count("CPUTot"),
@@ -108,7 +110,7 @@ def _from_record(record: str) -> SlurmNode:
         gres=fixed.get("Gres", ""),
         used_cpus=count("CPUAlloc"),
         used_memory=count("AllocMem"),
-        used_gres=fixed.get("GresUsed") or fixed.get("AllocTRES", ""),
+        used_gres=fixed.get("GresUsed") or (fixed.get("AllocTRES", "") if tracks_gpus else None),
         features=tuple(_words(fixed.get("ActiveFeatures"))),
         partitions=tuple(_words(fixed.get("Partitions"))),
     )

@@ -169,6 +169,8 @@ class Api:
             yield
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
             cause = getattr(error, "strerror", None) or type(error).__name__
+            if isinstance(error, msgspec.DecodeError):
+                cause = f"its answer cannot be read: {error}"
             raise Unavailable(f"Kubernetes at {self._config.host} failed: {cause}") from None
 
 

@@ -10,6 +10,7 @@ from moorage.formats import kube_objects as kube
 from moorage.kube.api import Api, Refused
 from moorage.model.drains import Blocker
 from moorage.model.errors import Unavailable
+from moorage.slurm.status import PREFIX
 
 SOURCE = "kubernetes"
 MARK = "moorage/cordoned-by"  # a label, so that one listing finds our cordons
@@ -19,7 +20,7 @@ NODES_AT_ONCE = 16
 async def uncordon(api: Api, owner: str, names: Collection[str]) -> None:
     ours, _ = await api.list("/api/v1/nodes", kube.Node, labelSelector=f"{MARK}={owner}")
     for node in ours:
-        if node.metadata.name in names:
+        if node.metadata.name in names or not node.spec.unschedulable:  # or its mark would go stale
             await _cordon(api, node, None)
 
 
@@ -60,6 +61,16 @@ def _must_go(pod: kube.Pod) -> bool:
     return not (pod.has_ended or is_daemon or is_mirror)
 
 
+def _is_a_slurm_node_at_work(pod: kube.Pod) -> bool:
+    """A budget cannot protect a job that has only just started, so wait for Slurm's own word."""
+    conditions = (each.type for each in pod.status.conditions if each.status == "True")
+    states = {each.removeprefix(PREFIX) for each in conditions if each.startswith(PREFIX)}
+    is_closed = not states.isdisjoint({"Drain", "Down", "Fail"})
+    return bool(states) and not (
+        is_closed and states.isdisjoint({"Allocated", "Mixed", "Completing"})
+    )
+
+
 async def _evict(api: Api, pod: kube.Pod) -> Blocker:
     """Asked is not gone: it blocks until a listing lacks it."""
     own, reason, deadline = pod.metadata, "is being evicted", None
@@ -67,6 +78,10 @@ async def _evict(api: Api, pod: kube.Pod) -> Blocker:
         with suppress(ValueError):
             deadline = datetime.fromisoformat(own.deletion_timestamp).timestamp()
         return Blocker(source=SOURCE, name=str(pod), reason="is stopping", deadline=deadline)
+    if _is_a_slurm_node_at_work(pod):
+        return Blocker(
+            source=SOURCE, name=str(pod), reason="is a Slurm node, and is not drained yet"
+        )
     eviction = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",

@@ -1,4 +1,4 @@
-"""Keeps a copy of one kind of object: list, then watch, and list again once the watch is gone."""
+"""Keeps a copy of one kind of object: list it, and then watch it."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from typing import Generic, TypeVar
 import structlog
 
 from moorage.formats.kube_objects import Resource
-from moorage.kube.api import Api, Refused
+from moorage.kube.api import Api
 from moorage.model.errors import MoorageError
 
 R = TypeVar("R", bound=Resource)
 
 FIRST_RETRY = 0.2
 LONGEST_RETRY = 5
+CATCH_UP_SECONDS = 0.2  # for what was missed between a watch that closed and the next
 
 log = structlog.get_logger()
 
@@ -32,26 +33,37 @@ class Mirror(Generic[R]):
         return self.items.get((namespace, name))
 
     async def follow(self, api: Api) -> None:
+        """After a failure it lists again, since nothing says when a resumed watch has caught up."""
         version, pause = "", FIRST_RETRY
         while True:
             try:
-                version = version or await self._list(api)
-                async for item, is_gone, now in api.watch(
-                    self._path, self._kind, version, **self._query
-                ):
-                    self.is_current.set()
-                    if item is not None:
-                        self._put(_key(item), None if is_gone else item)
-                    if now != version:
-                        version, pause = now, FIRST_RETRY
-                rest = FIRST_RETRY / 4
+                settling = CATCH_UP_SECONDS if version else 0
+                version = await self._watch(api, version or await self._list(api), settling)
+                pause = FIRST_RETRY
             except MoorageError as error:
-                if isinstance(error, Refused) and error.status == 410:
-                    version = ""
                 log.warning("watch broken", of=self._path, cause=str(error), retry_in=pause)
-                rest, pause = pause, min(2 * pause, LONGEST_RETRY)
+                await asyncio.sleep(pause)
+                version, pause = "", min(2 * pause, LONGEST_RETRY)
+
+    async def _watch(self, api: Api, version: str, settling: float) -> str:
+        """Until the server closes it. Returns the version to resume from."""
+        timer = None
+        try:
+            async for item, is_gone, now in api.watch(
+                self._path, self._kind, version, **self._query
+            ):
+                timer = timer or asyncio.get_running_loop().call_later(
+                    settling, self.is_current.set
+                )
+                version = now
+                if item is not None:
+                    self._put(_key(item), None if is_gone else item)
+        finally:
+            if timer is not None:
+                timer.cancel()
             self.is_current.clear()
-            await asyncio.sleep(rest)
+        await asyncio.sleep(0.02)
+        return version
 
     async def _list(self, api: Api) -> str:
         items, version = await api.list(self._path, self._kind, **self._query)

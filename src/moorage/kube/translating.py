@@ -40,7 +40,7 @@ def node(given: kube.Node) -> Node:
     described = meanings.node_fields(given, makes=True)
     marks = _NOT_READY.get(described.pop("status")), described.pop("holds") and "unschedulable"
     described["taints"] += [f"node.kubernetes.io/{mark}" for mark in marks if mark]
-    described["labels"] |= {NAME: given.metadata.name, CLUSTER: "one"}
+    described["labels"] = given.metadata.labels | {NAME: given.metadata.name, CLUSTER: "one"}
     return Node(**described)
 
 
@@ -138,9 +138,12 @@ class Translator:
 
     def _reach_of(self, claim: kube.Claim) -> Selector:
         volume = self._volumes.get(claim.spec.volume_name)
-        holder, own = volume and volume.spec.claim_ref, claim.metadata
-        if volume is None or (
-            holder and (holder.namespace, holder.name) != (own.namespace, own.name)
+        own = claim.metadata
+        is_bound = (
+            claim.status.phase == "Bound" or "pv.kubernetes.io/bind-completed" in own.annotations
+        )
+        if volume is None or not (
+            is_bound or volume.spec.claim_ref == kube.Reference(own.namespace, own.name)
         ):
             raise InvalidInput(
                 f"needs the claim {own.name}, which is unbound; this scheduler binds no volumes"
@@ -166,7 +169,9 @@ def _spreads(pod: kube.Pod, shape: Shape, nodes: Selector) -> Iterator[ScopedSpr
         picked = _NO_POD if rule.label_selector is None else meanings.selector(rule.label_selector)
         picked &= meanings.selector(kube.LabelSelector(own))
         yield ScopedSpread(
-            selector=picked & _in_own(pod) & _needs(LEAVING, "absent"),
+            selector=(_NO_POD if picked == EVERYTHING else picked)
+            & _in_own(pod)
+            & _needs(LEAVING, "absent"),
             topology=rule.topology_key,
             max_skew=rule.max_skew,
             strict=False,

@@ -159,11 +159,12 @@ class SlurmControl:
         self._check_ours(now, force)
         return self._write(now, rules.to_undrain(now, self.owner, reason))
 
-    def reboot(self, node: str | Pod) -> None:
-        """Reboot a node that is drained. It comes back still drained."""
+    def reboot(self, node: str | Pod, *, force: bool = False) -> None:
+        """Reboot a node that is drained. It comes back still drained. Another's drain needs `force`."""
         if not self.is_drained(node):
             raise Conflict(f"{_name(node)} is not drained; drain it, and wait for its jobs")
         now = self._recent(node)
+        self._check_ours(now, force)
         self._stale_at = 0
         self._slurm.reboot(now.name, now.reason)
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from moorage.formats.slurm_nodes import SlurmNode
 from moorage.model.drains import Blocker
-from moorage.model.errors import NotFound
+from moorage.model.errors import NotFound, Unavailable
 from moorage.slurm import rules
 from moorage.slurm.control import SlurmControl
 from moorage.slurm.values import Job
@@ -26,6 +26,9 @@ def hold(
                 slurm.drain(name, reason=reason)
         except NotFound:
             node = None
+        except Unavailable as error:  # one node that Slurm refuses must not hold up the others
+            left[name] = [Blocker(source=SOURCE, name=name, reason=f"cannot be drained: {error}")]
+            continue
         left[name] = list(_blockers(name, node, jobs.get(name, [])))
     return left
 

@@ -23,6 +23,7 @@ from moorage.slurm.values import Job
 VERSIONS = range(44, 37, -1)  # v0.0.N, newest first
 TOPOLOGY_SINCE = 44
 
+_NUMERIC = re.compile(r"0[xX][\da-fA-F]+|\d[\d.]*([eE]-?\d+)?")  # in a path, 007 is taken for 7
 _NO_LIMIT = 0xFFFFFFFE  # and above
 _NO_SUCH_NODE = 2018
 _REFUSED = (1007, 2002, 2010)  # authentication; access denied; invalid user id
@@ -70,6 +71,8 @@ class Rest:
         )
 
     def nodes(self, name: str | None = None) -> list[SlurmNode]:
+        if name is not None and _NUMERIC.fullmatch(name):
+            return self.nodes()
         status, reply = self._call("GET", "nodes" if name is None else f"node/{name}")
         if name is not None and not reply.nodes and _says_no_such_node(status, reply):
             return []
@@ -100,7 +103,10 @@ class Rest:
             "topology_str": update.topology,
         }
         given = {key: value for key, value in body.items() if value is not None}
-        status, reply = self._call("POST", f"node/{name}", given)
+        if _NUMERIC.fullmatch(name):
+            status, reply = self._call("POST", "nodes/", given | {"name": [name]})
+        else:
+            status, reply = self._call("POST", f"node/{name}", given)
         self._check(status, reply, has_answer=True)
         if ignored := [each for each in reply.warnings or () if "unknown field" in _said(each)]:
             raise Unsupported(f"Slurm left out part of an update: {_said(ignored[0])}")

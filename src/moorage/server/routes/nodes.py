@@ -36,13 +36,16 @@ def _described(call: Call, given: dict[str, Any]) -> Node:
     if known is not None and ours["tenant"] is None and not call.is_confined:
         ours["tenant"] = known.machine.tenant  # leaving it out must not open the node to everyone
     node = Node(**defaults | given | ours)
+    sharing = known.machine.sharing if known else None
     if not call.is_confined:
-        return node
+        return _as_shared_as_before(node, sharing)
+    if parts_of(node)[0].sharing is not None:  # a name there is the power to drain there
+        raise Denied("only an administrator may give a node slurm, kubernetes or share")
     if known is not None and known.machine.tenant != node.tenant:
         raise Conflict(f"the name {quote(name)} is taken; use another")
     if node.tenant is not None:
         _check_kinds(call, node)
-    node = _as_shared_as_before(node, known.machine.sharing if known else None)
+    node = _as_shared_as_before(node, sharing)
     address = known.machine.address if known else None
     if node.address is None and address is not None:
         return Node(**node.to_dict(), address=address)
@@ -55,14 +58,12 @@ def _described(call: Call, given: dict[str, Any]) -> Node:
 
 
 def _as_shared_as_before(node: Node, sharing: Sharing | None) -> Node:
-    """A name in Slurm or Kubernetes is the power to drain there, so it is an administrator's to set."""
-    if parts_of(node)[0].sharing is not None:
-        raise Denied("only an administrator may give a node slurm, kubernetes or share")
+    """Leaving out a name must not hide Slurm's jobs, or Kubernetes' pods, from a drain."""
     if sharing is None:
         return node
     share = {r: min(amount, node.resources.get(r, 0)) for r, amount in sharing.share.items()}
     kept: dict[str, Any] = {**sharing.names, "share": quantities.write_all(FrozenMap(share))}
-    return Node(**node.to_dict() | kept)
+    return Node(**kept | node.to_dict())
 
 
 def _check_kinds(call: Call, node: Node) -> None:
