@@ -19,6 +19,7 @@ from moorage.cli import (
     kube,
     node,
     place,
+    plan,
     replay,
     replay_routing,
     serve,
@@ -32,7 +33,6 @@ from moorage.store.base import StoreRefused
 app = typer.Typer(
     help="Place workloads, route requests and drain machines. Try: moorage demo",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -42,6 +42,7 @@ app.command()(place.place)
 app.command()(ask.explain)
 app.command()(ask.rank)
 app.command()(ask.capacity)
+app.add_typer(plan.app, name="plan")
 replay.app.command()(replay_routing.routing)
 app.add_typer(replay.app, name="replay")
 app.command()(serve.serve)

@@ -12,9 +12,11 @@ from urllib.parse import quote
 import msgspec
 
 from moorage.client.exchange import EventReader, Request, Steps
-from moorage.fleet.changes import Change
+from moorage.fleet import copying
+from moorage.fleet.changes import Change, Value
+from moorage.fleet.fleet import Fleet
 from moorage.formats import wire
-from moorage.formats.bodies import Count, NodeInfo, Page, addressable
+from moorage.formats.bodies import Count, NodeInfo, Page, Snapshot, addressable
 from moorage.model import fields, selectors
 from moorage.model.access import Role, Token, digest
 from moorage.model.drains import DrainStatus, Rollout
@@ -140,6 +142,17 @@ def resume(
     name: str, *, tenant: str | None = None, id: int | None = None, elsewhere: bool = False
 ) -> Steps[Placement]:
     return _on_workload("resume", name, tenant=tenant, id=id, elsewhere=elsewhere)
+
+
+def move(
+    name: str,
+    to: str,
+    *,
+    tenant: str | None = None,
+    id: int | None = None,
+    gpus: Sequence[int] = (),
+) -> Steps[Placement]:
+    return _on_workload("move", name, body={"to": to, "gpus": gpus}, tenant=tenant, id=id)
 
 
 def stop(name: str, *, tenant: str | None = None, id: int | None = None) -> Steps[Placement]:
@@ -395,6 +408,13 @@ def waiting(*, tenant: str | None = None) -> Steps[list[Demand]]:
 
 def summary(*, tenant: str | None = None) -> Steps[Summary]:
     return _ask(Summary, "GET", _path("summary"), tenant=tenant)
+
+
+def snapshot() -> Steps[Fleet]:
+    """A copy of the server's fleet without its queue, to try things on. Its clock stands still."""
+    got = yield from _ask(Snapshot, "GET", _path("snapshot"))
+    values: list[Value] = [*got.tenants, *got.nodes, *got.workloads]
+    return copying.fleet_of(values, got.last_change, got.settings)
 
 
 def last_change() -> Steps[int]:

@@ -4,10 +4,7 @@ A node is drained only while every source, asked now, has nothing on it. The boo
 agent, the gateways, Slurm and Kubernetes are sources.
 """
 
-import re
 from collections.abc import Iterable, Iterator
-
-from msgspec import structs
 
 from moorage.fleet import lifecycle, placing
 from moorage.fleet.state import FleetState
@@ -24,6 +21,10 @@ def drain(state: FleetState, book: Book, hold: Hold) -> None:
     holds = {each.owner: each for each in book.holds} | {hold.owner: hold}
     if len(holds) > limits.ITEMS:
         raise InvalidInput(f"a node is limited to {limits.ITEMS} holds")
+    if book.machine.sharing and not book.holds:
+        book.fenced_by = (
+            None  # it may have been switched on since, and given work that we never saw
+        )
     state.held.setdefault(book.name, state.next_id())
     _set_holds(state, book, holds.values(), "held")
     press(state, book)
@@ -81,21 +82,14 @@ def _replace(state: FleetState, original: Placement) -> None:
     if isinstance(new, Refusal):
         state.stuck[original.node or ""] = None
         return
-    new = structs.replace(new, replaces=original.workload)
-    state.charge(new)
-    placing.commit(state, new, "replacing")
-    lifecycle.change(state, original, "replacing", replaced_by=new.workload)
+    lifecycle.replace(state, original, new)
 
 
 def _stand_in(state: FleetState, original: Placement) -> Placement | Refusal:
     """A replacement that is not yet booked, or why there is none."""
-    stem = re.sub(r"~\d+$", "", original.workload)[: limits.NAME - 20]
-    number = state.next_id()
-    while (original.tenant, f"{stem}~{number}") in state.placements:
-        number += 1
     books = state.engine.books
     tried = [books[name].row for name in state.failed_on.get(original.id, ()) if name in books]
-    return placing.successor(state, original, original.request.named(f"{stem}~{number}"), tried)
+    return placing.successor(state, original, placing.stand_in(state, original), tried)
 
 
 def status(state: FleetState, book: Book) -> DrainStatus:

@@ -12,6 +12,7 @@ from moorage.fleet import (
     health,
     heartbeats,
     lifecycle,
+    moving,
     nodes,
     passage,
     placing,
@@ -207,6 +208,23 @@ class Fleet:
         """
         with self._command as state:
             return lifecycle.resume(state, state.placement(name, tenant, id), elsewhere)
+
+    def move(
+        self,
+        name: str,
+        to: str,
+        *,
+        tenant: str | None = None,
+        id: int | None = None,
+        gpus: Sequence[int] = (),
+    ) -> Placement:
+        """Book a `movable` workload's replacement on the node `to`, as a drain would, and return it."""
+        devices = field("gpus", fields.items, gpus, lambda i: fields.whole(i, 0, limits.DEVICES))
+        with self._command as state:
+            original = state.placement(name, tenant, id)
+            placing.check_size(state, 1)
+            new = moving.seat(state, original, state.node(to), devices)
+            return lifecycle.replace(state, original, new)
 
     def stop(self, name: str, *, tenant: str | None = None, id: int | None = None) -> Placement:
         """Ask for a workload to be stopped. It stays charged until it is released."""

@@ -6,9 +6,11 @@ reports having let go of it. That list is a stored fact, and outlives the worklo
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from msgspec import structs
 
+from moorage.fleet import lifecycle
 from moorage.fleet.state import FleetState, Heard
 from moorage.model import limits
 from moorage.model.drains import Blocker
@@ -30,7 +32,8 @@ def service(state: FleetState, key: Key) -> Service:
     workers = []
     for placement in state.members.of.get(key, {}).values():
         book, life = state.engine.book_of(placement), shape_of(placement.request).life
-        if placement.state == "running" and not book.holds:
+        is_leaving = book.holds or lifecycle.is_replaced(state, placement)
+        if placement.state == "running" and not is_leaving:
             workers.append(
                 Endpoint(
                     workload=placement.workload,
@@ -65,12 +68,16 @@ def heartbeat(
         )
     books = state.engine.books
     traffic = [t for t in traffic if t.node in books and _may_reach(tenant, books[t.node])]
-    state.gateways_heard[key] = Heard(state.timing.monotonic(), tuple(traffic))
+    before = state.gateways_heard.get(key)
+    state.gateways_heard[key] = heard = Heard(state.timing.monotonic(), tuple(traffic))
     answer = service(state, (tenant, followed))
+    workers = {each.worker for each in traffic} | {each.workload for each in answer.workers}
     reported, handed = {each.node for each in traffic}, {each.node for each in answer.workers}
     nodes = reported | handed
     if old is not None and not old.told <= seen <= state.journal.last:
         nodes.update(old.nodes)
+        workers.update(before.workers if before else ())
+    state.gateways_heard[key] = replace(heard, workers=frozenset(workers))
     if old is None or handed - reported or (old.service, set(old.nodes)) != (followed, nodes):
         state.gateways[key] = new = Gateway(
             name=name,
@@ -81,7 +88,14 @@ def heartbeat(
             instance=instance,
         )
         state.journal.add("joined" if old is None else "reported", new)
+    _hand_over(state, (tenant, followed))
     return structs.replace(answer, last_change=state.journal.last)
+
+
+def _hand_over(state: FleetState, service: Key) -> None:
+    for placement in list(state.members.of.get(service, {}).values()):
+        if placement.state != "stopping" and lifecycle.is_replaced(state, placement):
+            lifecycle.hand_over(state, placement)
 
 
 def _may_reach(tenant: str | None, book: Book) -> bool:
@@ -103,6 +117,7 @@ def _forget(state: FleetState, key: Key, cause: str, by: str | None) -> Gateway:
     gone = structs.replace(state.gateways.pop(key), nodes=(), fenced_by=by)
     state.gateways_heard.pop(key, None)
     state.journal.add(cause, gone)
+    _hand_over(state, (gone.tenant, gone.service))
     return gone
 
 

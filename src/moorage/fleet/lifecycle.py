@@ -70,12 +70,24 @@ def confirm(state: FleetState, old: Placement) -> Placement:
     return new
 
 
+def replace(state: FleetState, original: Placement, new: Placement) -> Placement:
+    """Book a replacement. The original is asked to stop once that runs."""
+    new = structs.replace(new, replaces=original.workload)
+    state.charge(new)
+    placing.commit(state, new, "replacing")
+    change(state, original, "replacing", replaced_by=new.workload)
+    return new
+
+
 def hand_over(state: FleetState, original: Placement) -> None:
     """Stop one whose replacement runs, unless a gateway may still have requests open on it."""
     service = service_of(original)
-    followers = (g for g in state.gateways.values() if (g.tenant, g.service) == service)
-    if not any(original.node in gateway.nodes for gateway in followers):
-        ask_to_stop(state, original, "replaced")
+    for key, gateway in state.gateways.items():
+        if (gateway.tenant, gateway.service) == service and original.node in gateway.nodes:
+            heard = state.gateways_heard.get(key)
+            if heard is None or original.workload in heard.workers:
+                return
+    ask_to_stop(state, original, "replaced")
 
 
 def renew(state: FleetState, old: Placement) -> Placement:

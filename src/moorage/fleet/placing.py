@@ -1,5 +1,6 @@
 """The commands that put a workload on a node."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -79,6 +80,15 @@ def successor(
         )
     finally:
         state.charge(leaving)
+
+
+def stand_in(state: FleetState, original: Placement) -> Workload:
+    """The same request, under the name that a replacement made now would have."""
+    stem = re.sub(r"~\d+$", "", original.workload)[: limits.NAME - 20]
+    number = state.next_id()
+    while (original.tenant, f"{stem}~{number}") in state.placements:
+        number += 1
+    return original.request.named(f"{stem}~{number}")
 
 
 def commit(state: FleetState, placement: Placement, cause: str) -> Placement:

@@ -56,10 +56,11 @@ class Head:
 
 @dataclass(frozen=True)
 class Heard:
-    """A gateway's last report."""
+    """A gateway's last report, and the `workers` that it had then or was given in answer."""
 
     at: float
     traffic: tuple[Traffic, ...]
+    workers: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

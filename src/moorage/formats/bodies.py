@@ -9,9 +9,9 @@ from moorage.model.drains import DrainStatus
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 from moorage.model.node import Node, Status
-from moorage.model.records import NodeState, State
+from moorage.model.records import NodeState, Placement, State
 from moorage.model.services import Traffic
-from moorage.model.tenant import Tenancy
+from moorage.model.tenant import Tenancy, Tenant
 from moorage.model.workload import Workload
 
 T = TypeVar("T")
@@ -31,6 +31,11 @@ class Adoption(Body):
     state: State = "running"
     gpus: list[int] | None = None
     gpu_share: int | None = None
+
+
+class Move(Body):
+    to: str
+    gpus: tuple[int, ...] = ()
 
 
 class News(Body):
@@ -99,6 +104,16 @@ class Page(Struct, Generic[T]):
     items: list[T]
     next: str | None
     last_change: int
+
+
+class Snapshot(Struct):
+    """A whole fleet as of one change. `settings` are the arguments of `Fleet` that its books follow."""
+
+    last_change: int
+    settings: dict[str, Any]
+    tenants: list[Tenant]
+    nodes: list[NodeState]
+    workloads: list[Placement]
 
 
 class Count(Struct):

@@ -74,7 +74,8 @@ class Follower:
         if is_first:
             self._proxy.is_following, self._fault = True, ""
             log.info("following", service=self._service, name=self._name)
-        return is_first or {t.node for t in traffic} != {t.node for t in self._traffic()}
+        before, after = ({(t.worker, t.node) for t in each} for each in (traffic, self._traffic()))
+        return is_first or before != after
 
     def _traffic(self) -> list[Traffic]:
         """Every worker that we were last given, and every other with requests still open."""

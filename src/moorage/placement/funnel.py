@@ -66,6 +66,10 @@ class Funnel:
         lasting = self.passing("tenancy", "pin", "selector", "taint")
         return counting.fitting_when_empty(self.columns, self.shape, lasting)
 
+    def verdict(self, row: int) -> str | None:
+        """The first filter that one node fails."""
+        return next((stage.reason for stage in self.stages if not stage.passing[row]), None)
+
     def verdicts(self) -> dict[str, str]:
         """The first filter that each node fails, or "fits". Other tenants' nodes are left out."""
         verdicts = np.full(self.columns.width, "fits", object)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from moorage.fleet.copying import settings_of
 from moorage.fleet.questions import needs_rehearsal
-from moorage.formats.bodies import Count, Gang
+from moorage.formats.bodies import Count, Gang, Snapshot
 from moorage.model.records import Demand, Explanation, Placement, Ranked, Summary
 from moorage.model.workload import Workload
 from moorage.server.calls import READERS, Call, route
@@ -58,6 +59,13 @@ def stranded(call: Call) -> Count:
 def waiting(call: Call) -> list[Demand]:
     """What is queued, by shape, with why."""
     return call.fleet.waiting(tenant=call.tenant)
+
+
+@route("GET /v1/snapshot", ("admin", "read-only"), Snapshot)
+def snapshot(call: Call) -> Snapshot:
+    """All the nodes, workloads and tenants at one moment. Other calls wait while it is made."""
+    fleet, settings = call.fleet, settings_of(call.fleet)
+    return Snapshot(fleet.last_change, settings, fleet.tenants(), fleet.nodes(), fleet.placements())
 
 
 @route("GET /v1/summary", READERS, Summary, query=TENANT)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from msgspec import structs
 
 from moorage.formats import wire
-from moorage.formats.bodies import Adoption, Gang, Page, addressable
+from moorage.formats.bodies import Adoption, Gang, Move, Page, addressable
 from moorage.model import fields
 from moorage.model.errors import Conflict, InvalidInput, Superseded
 from moorage.model.frozen import shared
@@ -165,6 +165,13 @@ def resume(call: Call) -> Placement:
     """Charge a paused workload in full again, or with `elsewhere` move it if need be."""
     elsewhere = call.query.get("elsewhere", False)
     return call.fleet.resume(call.path["name"], tenant=call.tenant, id=call.id, elsewhere=elsewhere)
+
+
+@route("POST /v1/workloads/{name}/move", ADMIN, Placement, body=Move, **ONE)
+def move(call: Call) -> Placement:
+    """Book a movable workload's replacement on a given node."""
+    body = structs.asdict(call.body)
+    return call.fleet.move(call.path["name"], tenant=call.tenant, id=call.id, **body)
 
 
 @route("POST /v1/workloads/{name}/stop", OWNERS, Placement, **ONE)

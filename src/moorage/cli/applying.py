@@ -1,0 +1,75 @@
+"""Takes a plan's steps: on a fleet that is then saved, or on a server, one move at a time."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moorage.cli import display, remote
+from moorage.fleet.fleet import Fleet
+from moorage.formats.fleet_file import check_writable, write_fleet
+from moorage.model import life
+from moorage.model.errors import Conflict, InvalidInput, NotFound
+from moorage.model.fields import field
+from moorage.model.records import Placement
+from moorage.planning import plans
+from moorage.planning.plans import Step
+
+if TYPE_CHECKING:
+    from moorage.client import Client
+
+LONGEST_POLL = 1
+
+
+def check(fleet_path: Path | None, out: Path | None, timeout: str) -> float:
+    """Before the search, so that a slip costs no wait. Returns the seconds that a move may take."""
+    if (fleet_path is None) != (out is None):
+        raise InvalidInput("a plan for a fleet file is applied to --out, and only such a one")
+    if out is not None:
+        check_writable(out)
+    return field("--timeout", life.duration, timeout)
+
+
+def apply(fleet: Fleet, steps: Sequence[Step], out: Path | None, patience: float) -> None:
+    """`fleet` is a copy, so a plan that is stale already is refused before anything has moved."""
+    plans.take(fleet, steps)
+    log = display.console(stderr=True)
+    if out is not None:
+        write_fleet(fleet, out)
+        log.print(f"saved to {out}")
+        return
+    names: dict[tuple[str | None, str], str] = {}  # a workload that has moved has a new one
+    with remote.client() as client:
+        for number, step in enumerate(steps, 1):
+            name = names.get((step.tenant, step.workload), step.workload)
+            with plans.at_step(number):
+                old = client.placement(name, tenant=step.tenant)
+                plans.check_source(old, step)
+                new = client.move(name, step.to, tenant=step.tenant, id=old.id, gpus=step.gpus)
+            log.print(f"{number}/{len(steps)}: {name} is replaced by {new.workload} on {step.to}")
+            _until_moved(client, old, new, patience)
+            names[step.tenant, step.workload] = new.workload
+
+
+def _until_moved(client: "Client", old: Placement, new: Placement, patience: float) -> None:
+    """The runtime starts and confirms the new one, and then releases the old."""
+    end, pause = time.monotonic() + patience, 0.01
+    while (now := _as_it_is(client, old)) is not None:
+        if now.replaced_by != new.workload:
+            raise Conflict(
+                f"{new.workload} did not start, so {old.workload} stays; the plan stops here"
+            )
+        if time.monotonic() >= end:
+            raise Conflict(
+                f"{old.workload} has not moved in {patience:g} s, and both are still booked; "
+                f"the plan stops here. To call the move off, stop {new.workload}"
+            )
+        time.sleep(pause := min(2 * pause, LONGEST_POLL))
+
+
+def _as_it_is(client: "Client", placement: Placement) -> Placement | None:
+    with suppress(NotFound):
+        now = client.placement(placement.workload, tenant=placement.tenant)
+        return now if now.id == placement.id and now.state != "ended" else None
+    return None

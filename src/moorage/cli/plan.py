@@ -1,0 +1,161 @@
+"""`moorage plan`: on a fleet file, or with none on the server's fleet."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from typer import Argument, Option
+
+from moorage.cli import applying, display, options, remote
+from moorage.fleet.fleet import Fleet
+from moorage.formats import disk, read_workloads
+from moorage.formats.document import file_error
+from moorage.model import life, selectors
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import field
+from moorage.model.workload import Workload
+from moorage.planning import consolidating, losing, room
+from moorage.planning.plans import Plan, Step
+from moorage.planning.sketch import IsLate
+
+app = typer.Typer(help="Plan moves on a copy of a fleet.", no_args_is_help=True)
+
+FleetPath = Annotated[Path | None, Argument(metavar="[FLEET]", help="Default: the server's.")]
+TimeLimit = Annotated[str, Option(metavar="TIME", help="For the search.")]
+Out = Annotated[Path | None, Option(metavar="FLEET", help="Save the fleet as the plan leaves it.")]
+StepTimeout = Annotated[str, Option(metavar="TIME", help="For each move on a server.")]
+
+
+@app.command()
+def consolidate(
+    fleet_path: FleetPath = None,
+    wanted: Annotated[
+        Path | None, Option("--for", metavar="WORKLOADS", help="Make room for these instead.")
+    ] = None,
+    cpu: options.Cpu = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+    gpu: options.Gpu = None,
+    selector: options.Selector = None,
+    max_moves: Annotated[
+        int | None, Option(min=0, metavar="N", help="Default: 45% of the workloads, or 100.")
+    ] = None,
+    time_limit: TimeLimit = "30s",
+    apply: Annotated[
+        bool, Option("--apply", help="Take the steps: on the server, or to --out.")
+    ] = False,
+    out: Out = None,
+    timeout: StepTimeout = "10m",
+    profile: options.ProfileName = None,
+    as_json: options.AsJson = False,
+    everything: options.AllRows = False,
+) -> None:
+    """Move movable workloads to empty nodes, or with --gpu and so on to make room for a request."""
+    described = options.given(cpu=cpu, memory=memory, disk=disk, gpu=gpu, selector=selector)
+    if sum((wanted is not None, bool(described), max_moves is not None)) > 1:
+        raise InvalidInput("give only one of --for, --max-moves, and options such as --gpu 8")
+    requests = None if wanted is None else read_workloads(wanted)
+    if described:
+        requests = [Workload("workload", **described)]
+    patience = applying.check(fleet_path, out, timeout) if apply or out else 0
+    fleet = _fleet(fleet_path, profile)
+    if requests is None:
+        plan = consolidating.plan(fleet, _deadline(time_limit), max_moves)
+    else:
+        plan = room.plan(fleet, requests, _deadline(time_limit))
+    _show(plan, as_json, everything)
+    if plan.met and (apply or out):
+        applying.apply(fleet, plan.steps, out, patience)
+    raise typer.Exit(int(not plan.met))
+
+
+@app.command()
+def lose(
+    selector: Annotated[str, Argument(metavar="SELECTOR", help="Of the nodes, such as zone=a.")],
+    fleet_path: FleetPath = None,
+    time_limit: TimeLimit = "30s",
+    profile: options.ProfileName = None,
+    as_json: options.AsJson = False,
+    everything: options.AllRows = False,
+) -> None:
+    """Exit 0 if everything would still fit without those nodes."""
+    among = field("SELECTOR", selectors.selector, selector)
+    plan = losing.plan(_fleet(fleet_path, profile), among, _deadline(time_limit))
+    _show(plan, as_json, everything)
+    raise typer.Exit(int(not plan.met))
+
+
+@app.command()
+def apply(
+    plan_path: Annotated[Path, Argument(metavar="PLAN", help="What consolidate --json printed.")],
+    fleet_path: FleetPath = None,
+    out: Out = None,
+    timeout: StepTimeout = "10m",
+    profile: options.ProfileName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Take a saved plan's steps. One that has gone stale is refused at its first invalid step."""
+    patience, name = applying.check(fleet_path, out, timeout), disk.display_name(plan_path)
+    try:
+        plan = msgspec.json.decode(disk.read_text(plan_path), type=Plan)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise file_error(name, None, f"is not a plan: {error}") from None
+    if plan.goal == "lose":
+        raise file_error(name, None, "only supposes that nodes are gone; to empty them, drain them")
+    applying.apply(_fleet(fleet_path, profile), plan.steps, out, patience)
+    if as_json:
+        display.print_json({"moved": len(plan.steps)})
+
+
+def _fleet(path: Path | None, profile: str | None) -> Fleet:
+    if path is not None:
+        return options.fleet(path, None, profile)
+    if profile is not None:
+        raise InvalidInput("goes with a fleet file; a server has its own", ("--profile",))
+    with remote.client() as client:
+        return client.snapshot()
+
+
+def _deadline(limit: str) -> IsLate:
+    end = time.monotonic() + field("--time-limit", life.duration, limit)
+    return lambda: time.monotonic() > end
+
+
+def _show(plan: Plan, as_json: bool, everything: bool) -> None:
+    if as_json:
+        return remote.print_json(plan)
+    if plan.steps:
+        display.print_table(
+            ["workload", "from", "to"], *display.head(_rows(plan.steps), everything)
+        )
+    if plan.outcomes and (plan.met or plan.goal == "lose"):
+        rows = [[o.workload, o.node or o.message] for o in plan.outcomes]
+        headings = ["workload", "has room on" if plan.met else "has no room"]
+        display.print_table(headings, *display.head(rows, everything))
+    if plan.goal == "consolidate" and plan.emptied:
+        shown, hidden = display.head(plan.emptied, everything)
+        display.say(f"empties {', '.join(shown)}" + f" and {hidden:,} more" * bool(hidden))
+    if plan.met or plan.goal != "room":
+        gap = plan.result - plan.lower_bound
+        distance = (
+            f"{gap:,} above the lower bound of {plan.lower_bound:,}"
+            if gap
+            else "the least possible"
+        )
+        was = "" if plan.before is None else f" of {plan.before:,}"
+        moves = "" if plan.goal == "room" else f"; moves: {len(plan.steps):,}"
+        display.say(f"{plan.measure}: {plan.result:,}{was}, {distance}{moves}")
+    if plan.reason:
+        display.say(plan.reason, "red")
+    elif plan.capped:
+        display.say("it stopped at its limit of moves; --max-moves allows more", "yellow")
+    elif plan.timed_out:
+        display.say("the search ran out of time; this is the best that it had found", "yellow")
+    return None
+
+
+def _rows(steps: Sequence[Step]) -> list[list[str]]:
+    return [[f"{s.tenant}/{s.workload}" if s.tenant else s.workload, s.source, s.to] for s in steps]

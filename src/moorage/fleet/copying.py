@@ -1,0 +1,27 @@
+"""Copies of a fleet, to try things on. A copy has no queue, and no lease in it runs out."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from moorage.fleet.changes import Value
+from moorage.fleet.fleet import Fleet, state_of
+from moorage.fleet.restoring import restore
+
+
+def settings_of(fleet: Fleet) -> dict[str, Any]:
+    """Those that its books follow."""
+    profile = state_of(fleet).engine.profile
+    return {"profile": profile.name, **profile.overrides()}
+
+
+def fleet_of(values: Iterable[Value], last_change: int, settings: Mapping[str, Any]) -> Fleet:
+    copy = Fleet(**settings, clock=lambda: 0)
+    placed = (each for each in values if getattr(each, "state", None) != "queued")
+    restore(state_of(copy), placed, last_change)
+    return copy
+
+
+def copy_of(fleet: Fleet, strategy: str = "manual") -> Fleet:
+    with state_of(fleet).lock:
+        values: list[Value] = [*fleet.tenants(), *fleet.nodes(), *fleet.placements()]
+        return fleet_of(values, fleet.last_change, settings_of(fleet) | {"strategy": strategy})

@@ -1,0 +1,51 @@
+"""Moves a workload to a given node: its replacement is booked there before it is freed here."""
+
+from msgspec import structs
+
+from moorage.fleet import placing
+from moorage.fleet.state import FleetState
+from moorage.model.errors import Conflict
+from moorage.model.fields import quote
+from moorage.model.records import Placement
+from moorage.model.workload import shape_of
+from moorage.placement.book import Book
+from moorage.placement.funnel import Funnel
+
+
+def obstacle(placement: Placement) -> str | None:
+    """Why it cannot be moved anywhere."""
+    shape = shape_of(placement.request)
+    if not shape.life.movable or shape.node is not None:
+        return "it is pinned" if shape.life.movable else "it is not movable"
+    if placement.state not in ("reserved", "running"):
+        return f"it is {placement.state}"
+    if placement.replaced_by or (placement.replaces and placement.state == "reserved"):
+        return "it is being moved already"
+    return None
+
+
+def failed_filter(state: FleetState, original: Placement, book: Book) -> str | None:
+    """The rules must hold while both are there, and also once the original has gone."""
+    shape = shape_of(original.request)
+    failed = Funnel(state.engine, shape).verdict(book.row)
+    if failed is None and shape.terms:
+        state.engine.refund(original)
+        failed = Funnel(state.engine, shape).verdict(book.row)
+        state.engine.charge(original)
+    return failed
+
+
+def seat(state: FleetState, original: Placement, book: Book, gpus: tuple[int, ...]) -> Placement:
+    """Where its replacement would be, on those devices if any are given. This books nothing."""
+    cannot = f"cannot move {quote(original.workload)} to {quote(book.name)}"
+    if why := "it is there already" if original.node == book.name else obstacle(original):
+        raise Conflict(f"{cannot}: {why}")
+    if failed := failed_filter(state, original, book):
+        raise Conflict(f"{cannot}: that node fails the filter {failed}")
+    new = state.engine.seat(book, placing.stand_in(state, original), state.next_id())
+    roomy = {index for index, free in enumerate(book.devices) if free >= new.gpu_share}
+    if gpus and not len(gpus) == len(roomy.intersection(gpus)) == len(new.gpus):
+        raise Conflict(f"{cannot}: the devices {list(gpus)} do not have the room that it needs")
+    ttl = shape_of(original.request).life.ttl
+    expires_at = ttl and state.timing.clock() + ttl
+    return structs.replace(new, gpus=tuple(sorted(gpus)) or new.gpus, expires_at=expires_at)

@@ -1,0 +1,62 @@
+"""What no plan can beat. Each bound looks at one resource at a time, as if workloads could be cut."""
+
+from collections.abc import Collection, Iterable
+from itertools import accumulate
+
+from moorage.model.records import Placement
+from moorage.model.workload import Workload
+from moorage.placement.book import Book
+from moorage.placement.columns import Columns
+
+
+def is_hard(columns: Columns, resource: str) -> bool:
+    return resource == "gpu" or columns.room.get(resource) is columns.free.get(resource)
+
+
+def fewest(amounts: Iterable[int], wanted: int) -> int | None:
+    """How many of the largest it takes to make up `wanted`. None if all of them do not."""
+    totals = accumulate(sorted(amounts, reverse=True), initial=0)
+    return next((count for count, total in enumerate(totals) if total >= wanted), None)
+
+
+def nodes_in_use(columns: Columns, fixed: Collection[Book], others: Collection[Book]) -> int:
+    """The `fixed` nodes cannot be emptied. What is on the `others` needs their room, or more nodes."""
+    leaving = [each.request for book in others for each in book.placements.values()]
+    more = int(bool(leaving and not fixed))
+    for resource in filter(lambda r: is_hard(columns, r), columns.free):
+        wanted = sum(each.resources.get(resource, 0) for each in leaving)
+        wanted -= sum(max(book.free.get(resource, 0), 0) for book in fixed)
+        rooms = (max(b.free.get(resource, 0), 0) + _held(b, resource) for b in others)
+        more = max(more, fewest(rooms, wanted) or 0)
+    return len(fixed) + more
+
+
+def _held(book: Book, resource: str) -> int:
+    return sum(book.charge(each).get(resource, 0) for each in book.placements.values())
+
+
+def moves_for(
+    columns: Columns, book: Book, wanted: Workload, movable: list[Placement]
+) -> int | None:
+    """Off this node, to make room there. None if moving them all would not."""
+    least = 0
+    for resource, amount in wanted.resources.items():
+        if is_hard(columns, resource):
+            freed = (book.charge(each).get(resource, 0) for each in movable)
+            count = fewest(freed, amount - book.free.get(resource, 0))
+            if count is None:
+                return None
+            least = max(least, count)
+    return least
+
+
+def left_out(columns: Columns, workloads: Collection[Workload]) -> tuple[int, str]:
+    """How many cannot fit in all that is free on the available nodes, and for want of what."""
+    available, worst = columns.ready & ~columns.held, (0, "")
+    for resource in dict.fromkeys(r for each in workloads for r in each.resources):
+        if is_hard(columns, resource):
+            amounts = [each.resources.get(resource, 0) for each in workloads]
+            free = columns.free.get(resource, columns.zeros)[available].tolist()
+            excess = sum(amounts) - sum(max(each, 0) for each in free)
+            worst = max(worst, (fewest(amounts, excess) or 0, resource))
+    return worst

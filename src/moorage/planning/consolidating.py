@@ -1,0 +1,177 @@
+"""Empties as many nodes as it can, in few moves.
+
+1. Empty nodes in turn, the small and the nearly empty first, onto those that will be kept.
+2. Try the rest again, now also moving others aside to make room.
+3. Bring an empty node into use, where that empties two.
+
+A node is emptied wholly or not at all, so the search can stop at any moment with a valid plan.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+from msgspec import structs
+
+from moorage.fleet.copying import copy_of
+from moorage.fleet.fleet import Fleet
+from moorage.model.errors import Conflict
+from moorage.placement.arrays import Mask
+from moorage.placement.book import Book
+from moorage.planning import bounds, plans, room
+from moorage.planning.plans import Plan, Step
+from moorage.planning.sketch import STRATEGIES, IsLate, Sketch, steps
+
+MOVED_SHARE = 0.45  # every move is a restart, so by default most workloads stay where they are
+FEW_MOVES = 100
+NODES_TO_CLEAR = 12  # that are tried, for one workload that fits nowhere
+
+
+def plan(fleet: Fleet, is_late: IsLate, max_moves: int | None = None) -> Plan:
+    if max_moves is None:
+        max_moves = max(int(MOVED_SHARE * len(fleet.placements())), FEW_MOVES)
+    found: list[Plan] = []
+    for strategy in STRATEGIES:
+        search = Search(Sketch(copy_of(fleet, strategy), is_late), max_moves)
+        search.run()
+        found.append(search.as_plan(_without_detours(fleet, steps(search.sketch.moves))))
+        if is_late() or found[-1].result == found[-1].lower_bound:
+            break
+    best = min(found, key=lambda each: (each.result, len(each.steps)))
+    return structs.replace(best, timed_out=any(each.timed_out for each in found))
+
+
+class Search:
+    def __init__(self, sketch: Sketch, max_moves: int) -> None:
+        self.sketch, columns = sketch, sketch.columns
+        self._most, self._is_capped = max_moves, False
+        self._sizes = sketch.node_sizes()
+        self._at_first = [book for book in columns.books if book.placements]
+        self._in_use: Mask = np.zeros(columns.width, np.bool_)
+        self._in_use[[book.row for book in self._at_first]] = True
+        self._available = columns.ready & ~columns.held
+        self._fixed = dict.fromkeys(
+            book
+            for book in self._at_first
+            if book.status != "ready" or len(sketch.movable(book)) < len(book.placements)
+        )
+        others = (b for b in columns.books if b.placements or self._available[b.row])
+        self._bound = bounds.nodes_in_use(
+            columns, self._fixed, [book for book in others if book not in self._fixed]
+        )
+
+    def run(self) -> None:
+        kept = self._likely_kept()
+        for book in self._in_turn():
+            self._empty(book, kept)
+        for book in self._in_turn(by_load=True):
+            self._empty(book, self._in_use, forcing=True)
+        self._bring_in_larger()
+
+    def _in_turn(self, *, by_load: bool = False) -> Iterator[Book]:
+        def cost(book: Book) -> tuple[bool, float, int, float]:
+            load = sum(self.sketch.size(each.request) for each in book.placements.values())
+            first = load if by_load else self._sizes[book.row]
+            return not book.holds, first, len(book.placements), load
+
+        books = (self.sketch.columns.books[row] for row in np.flatnonzero(self._in_use).tolist())
+        for book in sorted((each for each in books if each not in self._fixed), key=cost):
+            if self._is_over():
+                return
+            yield book
+
+    def _is_over(self) -> bool:
+        return self._in_use.sum() <= self._bound or self.sketch.is_late()
+
+    def _likely_kept(self) -> Mask:
+        """The last in turn that could hold everything. What moves onto these need not move again."""
+        columns, kept = self.sketch.columns, self._in_use.copy()
+        spare = {r: sum(free[kept].tolist()) for r, free in columns.free.items()}
+        for book in self._in_turn():
+            room = {r: n for r, n in book.allocatable.items() if bounds.is_hard(columns, r)}
+            if all(spare[resource] >= amount for resource, amount in room.items()):
+                kept[book.row] = False
+                spare |= {resource: spare[resource] - amount for resource, amount in room.items()}
+        return kept
+
+    def _empty(self, book: Book, preferred: Mask, *, forcing: bool = False) -> bool:
+        sketch, before = self.sketch, len(self.sketch.moves)
+        if before + len(book.placements) > self._most:
+            self._is_capped = True
+            return False
+        self._in_use[book.row] = False
+        for placement in sketch.movable(book):
+            target = sketch.target(placement, preferred & self._in_use)
+            if target is None and preferred is not self._in_use:
+                target = sketch.target(placement, self._in_use)
+            if target is None and forcing:
+                room.make(sketch, placement.request, self._in_use, nodes=NODES_TO_CLEAR, most=2)
+                target = sketch.target(placement, self._in_use)
+            if target is None or len(sketch.moves) >= self._most or sketch.is_late():
+                sketch.undo(before)
+                self._in_use[book.row] = True
+                return False
+            sketch.move(placement, target)
+        return True
+
+    def _bring_in_larger(self) -> None:
+        """One that does not pay is not tried again, nor is any of its size."""
+        sketch, hopeless = self.sketch, set()
+        spare = np.flatnonzero(self._available & ~self._in_use)
+        for row in spare[np.argsort(-self._sizes[spare], kind="stable")].tolist():
+            if self._sizes[row] in hopeless or self._is_over():
+                continue
+            before, in_use = len(sketch.moves), self._in_use.copy()
+            smaller = [
+                b for b in self._in_turn(by_load=True) if self._sizes[b.row] < self._sizes[row]
+            ]
+            self._in_use[row] = True
+            if sum(self._empty(book, self._in_use) for book in smaller[:NODES_TO_CLEAR]) < 2:
+                sketch.undo(before)
+                self._in_use = in_use
+                hopeless.add(self._sizes[row])
+
+    def as_plan(self, moves: tuple[Step, ...]) -> Plan:
+        in_use = sum(bool(book.placements) for book in self.sketch.columns.books)
+        timed_out = in_use > self._bound and self.sketch.is_late()
+        reason = ""
+        if self._at_first and len(self._fixed) == len(self._at_first):
+            reason = "every node in use has a workload that is not movable"
+        elif not moves and self._is_capped:
+            reason = "no node can be emptied in so few moves"
+        elif not moves and in_use > self._bound:
+            reason = (
+                "the search ran out of time"
+                if timed_out
+                else "no node's workloads all fit elsewhere"
+            )
+        return Plan(
+            goal="consolidate",
+            met=not reason,
+            reason=reason,
+            measure="nodes in use",
+            before=len(self._at_first),
+            result=in_use,
+            lower_bound=self._bound,
+            timed_out=timed_out,
+            capped=self._is_capped and in_use > self._bound,
+            steps=moves,
+            emptied=tuple(book.name for book in self._at_first if not book.placements),
+        )
+
+
+def _without_detours(fleet: Fleet, moves: tuple[Step, ...]) -> tuple[Step, ...]:
+    """A workload that moves twice goes straight to its last node, if the plan is then still valid."""
+    first = {(step.tenant, step.workload): step.source for step in reversed(moves)}
+    if len(first) == len(moves):
+        return moves
+    last = {(step.tenant, step.workload): index for index, step in enumerate(moves)}
+    direct = [
+        structs.replace(step, source=first[step.tenant, step.workload])
+        for index, step in enumerate(moves)
+        if last[step.tenant, step.workload] == index
+    ]
+    with suppress(Conflict):
+        plans.take(copy_of(fleet), direct)
+        return tuple(direct)
+    return moves

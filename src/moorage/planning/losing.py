@@ -1,0 +1,90 @@
+"""Whether everything still fits if some nodes go. All that was on them must start elsewhere."""
+
+from msgspec import structs
+
+from moorage.fleet.copying import copy_of
+from moorage.fleet.fleet import Fleet, state_of
+from moorage.model.errors import InvalidInput
+from moorage.model.records import Placement
+from moorage.model.selectors import Selector
+from moorage.model.workload import Workload, shape_of
+from moorage.placement import refusals
+from moorage.placement.funnel import Funnel
+from moorage.planning import bounds, room
+from moorage.planning.plans import Outcome, Plan
+from moorage.planning.sketch import STRATEGIES, IsLate, Sketch, steps
+
+NODES_TO_CLEAR = 32
+
+
+def plan(fleet: Fleet, selector: Selector, is_late: IsLate) -> Plan:
+    found = []
+    for strategy in (*STRATEGIES, "spread"):
+        found.append(_attempt(copy_of(fleet, strategy), selector, is_late))
+        if is_late() or found[-1].result == found[-1].lower_bound:
+            break
+    best = min(found, key=lambda each: (each.result, len(each.steps)))
+    return structs.replace(best, timed_out=found[-1].timed_out)
+
+
+def _attempt(copy: Fleet, selector: Selector, is_late: IsLate) -> Plan:
+    books = state_of(copy).engine.books.values()
+    gone = [book for book in books if selector.matches(book.machine.labels)]
+    if not gone:
+        raise InvalidInput(f"no node matches {selector}")
+    homeless = [
+        each
+        for book in gone
+        for each in book.placements.values()
+        if each.state != "stopping" and not each.replaced_by
+    ]
+    for lost in gone:
+        copy.remove_node(lost.name, force=True)
+    sketch = Sketch(copy, is_late)
+    engine, everywhere = sketch.engine, sketch.columns.present
+    shapes = {shape_of(each.request) for each in homeless}
+    homes = {shape: int(Funnel(engine, shape).homes().sum()) for shape in shapes}
+    possible = [each.request for each in homeless if homes[shape_of(each.request)]]
+    excess, resource = bounds.left_out(sketch.columns, possible)
+    bound = len(homeless) - len(possible) + excess
+
+    moves: list[tuple[Placement, Placement]] = []
+    left_out: list[Outcome] = []
+    for old in sorted(
+        homeless, key=lambda p: (homes[shape_of(p.request)], -sketch.size(p.request))
+    ):
+        book = None if is_late() else engine.choose(old.request)
+        if book is None and not (excess or is_late()):
+            book = room.make(sketch, old.request, everywhere, nodes=NODES_TO_CLEAR, most=3)
+        if book is None:
+            left_out.append(Outcome(old.workload, old.tenant, None, _why_not(sketch, old.request)))
+        else:
+            moves += [*sketch.moves, (old, sketch.settle(old.request, book))]
+            sketch.moves.clear()
+
+    timed_out = len(left_out) > bound and is_late()
+    if excess:
+        reason = f"the other nodes together have too little free {resource}"
+    elif bound:
+        reason = "some workloads fit no other node, even an empty one"
+    else:
+        reason = "the search ran out of time" if timed_out else "no arrangement was found"
+    return Plan(
+        goal="lose",
+        met=not left_out,
+        reason=reason if left_out else "",
+        measure="workloads without room",
+        before=len(homeless),
+        result=len(left_out),
+        lower_bound=bound,
+        timed_out=timed_out,
+        steps=steps(moves),
+        emptied=tuple(book.name for book in gone),
+        outcomes=tuple(left_out),
+    )
+
+
+def _why_not(sketch: Sketch, workload: Workload) -> str:
+    if sketch.is_late():
+        return "was not tried in time"
+    return refusals.refusal(workload.name, Funnel(sketch.engine, shape_of(workload))).message

@@ -1,0 +1,95 @@
+"""A copy of a fleet, on which moves are tried and taken back."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from msgspec import structs
+
+from moorage.fleet import moving, placing
+from moorage.fleet.fleet import Fleet, state_of
+from moorage.model.records import Placement
+from moorage.model.workload import Workload, shape_of
+from moorage.placement.arrays import Floats, Mask
+from moorage.placement.book import Book
+from moorage.planning.plans import Step
+
+IsLate = Callable[[], bool]
+
+STRATEGIES = ("tight", "binpack")  # each packs some fleets better than the other
+MOST_TRIES = 8  # nodes, for one whose rules hold only while its original is there
+
+
+class Sketch:
+    def __init__(self, fleet: Fleet, is_late: IsLate) -> None:
+        """`fleet` is a copy, which is changed."""
+        self.state, self.is_late = state_of(fleet), is_late
+        self.engine, self.columns = self.state.engine, self.state.engine.columns
+        self.moves: list[tuple[Placement, Placement]] = []
+        self._first_new_id = self.state.next_id()
+        # A unit of each resource is worth its share of the fleet, times how scarce it is there.
+        self._worth = {}
+        for resource, allocatable in self.columns.allocatable.items():
+            if total := np.maximum(allocatable, 0).sum(dtype=np.float64):
+                charged = (allocatable - self.columns.free[resource]).sum(dtype=np.float64)
+                self._worth[resource] = max(charged / total, 0.01) ** 2 / total
+
+    def size(self, workload: Workload) -> float:
+        return float(sum(self._worth.get(r, 0) * n for r, n in workload.resources.items()))
+
+    def node_sizes(self) -> Floats:
+        sizes = (worth * self.columns.allocatable[r] for r, worth in self._worth.items())
+        return sum(sizes, np.zeros(self.columns.width))
+
+    def movable(self, book: Book) -> list[Placement]:
+        """Largest first."""
+        there = (each for each in book.placements.values() if each.id < self._first_new_id)
+        found = (each for each in there if moving.obstacle(each) is None)
+        return sorted(found, key=lambda each: -self.size(each.request))
+
+    def target(self, placement: Placement, allowed: Mask) -> Book | None:
+        avoid = [*np.flatnonzero(~allowed).tolist(), self.engine.book_of(placement).row]
+        for _ in range(MOST_TRIES):
+            book = self.engine.choose(placement.request, avoid)
+            if book is None or not shape_of(placement.request).terms:
+                return book
+            if moving.failed_filter(self.state, placement, book) is None:
+                return book
+            avoid.append(book.row)
+        return None
+
+    def move(self, old: Placement, book: Book) -> None:
+        seat = self.engine.seat(book, old.request, old.id)
+        new = structs.replace(old, node=seat.node, gpus=seat.gpus, gpu_share=seat.gpu_share)
+        self._swap(old, new)
+        self.moves.append((old, new))
+
+    def undo(self, kept: int) -> None:
+        """All but the first so many moves."""
+        while len(self.moves) > kept:
+            self._swap(*reversed(self.moves.pop()))
+
+    def _swap(self, old: Placement, new: Placement) -> None:
+        self.state.refund(old)
+        self.state.charge(new)
+        self.state.file(new)
+
+    def settle(self, workload: Workload, book: Book) -> Placement:
+        """Book a newcomer, under a name that nothing else has. It stays where it is put."""
+        seat = self.engine.seat(book, workload, self.state.next_id())
+        own = placing.stand_in(self.state, seat)
+        new = structs.replace(seat, workload=own.name, request=own, state="running")
+        self.state.charge(new)
+        return self.state.record(new, "placed")
+
+
+def steps(moves: Iterable[tuple[Placement, Placement]]) -> tuple[Step, ...]:
+    return tuple(
+        Step(
+            workload=old.workload,
+            tenant=old.tenant,
+            source=old.node or "",
+            to=new.node or "",
+            gpus=new.gpus,
+        )
+        for old, new in moves
+    )
