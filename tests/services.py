@@ -34,10 +34,13 @@ def free_port():
         return spare.getsockname()[1]
 
 
+def missing(what):
+    (pytest.fail if os.environ.get("MOORAGE_TEST_ALL") else pytest.skip)(what)
+
+
 def require(service, script, **variables):
     if subprocess.run([script, "found"], env=os.environ | variables).returncode:
-        stop = pytest.fail if os.environ.get("MOORAGE_TEST_ALL") else pytest.skip
-        stop(f"{service} is not installed; .ci/{script.name} install, as root")
+        missing(f"{service} is not installed; .ci/{script.name} install, as root")
 
 
 def free_ports(count):

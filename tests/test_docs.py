@@ -11,7 +11,7 @@ import pytest
 from moorage.formats import read_fleet, read_workloads
 from moorage.gateway import targets
 from moorage.gateway.settings import Settings
-from moorage.server.routes import ROUTES
+from moorage.server.routes import API
 from moorage.server.settings import settings
 
 ROOT = Path(__file__).parents[1]
@@ -79,7 +79,7 @@ def test_the_workers_in_the_docs_are_read(file):
 
 def test_every_route_is_in_the_docs():
     text = (ROOT / "docs" / "api.md").read_text("utf-8")
-    assert [each.path for each in ROUTES if each.path.rpartition("/")[2] not in text] == []
+    assert [each.path for each in API if each.path.rpartition("/")[2] not in text] == []
 
 
 def test_links_lead_somewhere():

@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from moorage.cli import app
-from moorage.server.routes import ROUTES
+from moorage.server.routes import API
 
 PUBLIC_MODULES = (
     "moorage",
@@ -48,7 +48,7 @@ def command_lines(command, path):
 
 
 def routes():
-    for route in ROUTES:
+    for route in API:
         yield f"{route.method} {route.path} ?{'&'.join(route.query)} for {', '.join(route.roles)}"
 
 

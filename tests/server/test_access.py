@@ -13,9 +13,9 @@ ROLES = ("admin", "read-only", "tenant", "gateway", "node", "join")
 
 # Written out apart from the server's own table. An administrator may call all but `join`.
 READS = """peek explain rank capacity placement placements node nodes assignments drain_status pick
-    waiting summary tenants changes service services gateways"""
+    waiting summary tenants changes service services gateways overview"""
 ALLOWED = {
-    "read-only": f"{READS} stranded rollouts",
+    "read-only": f"{READS} stranded rollouts snapshot",
     "tenant": f"""{READS} place place_all confirm renew pause resume stop release put_node remove_node
         report heartbeat drain undrain create_token tokens revoke_token""",
     "gateway": "service gateway_heartbeat sign_off",
@@ -28,6 +28,7 @@ BODIES = {
     "adopt": {"workload": {"name": "adopted"}},
     "join": {"node": {"name": "own"}, "credential_sha256": "0" * 64},
     "gateway_heartbeat": {"service": "chat"},
+    "move": {"to": "n"},
     "roll": {"nodes": []},
     "create_token": {"role": "join"},
 }
@@ -35,7 +36,7 @@ BODIES = {
 
 def call(server, route, secret, name, query="", **body):
     path = re.sub(r"\{\w+\}", name, route.path)
-    query += "&follow=false&after=0" * (route.path == "/v1/events")
+    query += "&follow=false" * ("follow" in route.query) + "&after=0" * (route.path == "/v1/events")
     headers = {"authorization": f"Bearer {secret}".strip()}
     given = BODIES.get(route.function.__name__, {}) | body if route.body else None
     return server.http.request(route.method, f"{path}?{query}", json=given, headers=headers)

@@ -1,8 +1,10 @@
 """`moorage demo`: a short tour, on a sample fleet that ships in the package."""
 
 from pathlib import Path
+from typing import Annotated
 
 from msgspec import structs
+from typer import Option
 
 from moorage.cli import display, options
 from moorage.cli.ask import print_explanation
@@ -17,8 +19,18 @@ SAMPLE = Path(__file__).with_name("sample")  # the same files as in examples/
 SEEDS = 5
 
 
-def demo(as_json: options.AsJson = False) -> None:
+def demo(
+    live: Annotated[
+        bool, Option("--live", help="Run a simulated fleet with its dashboard, until Ctrl-C.")
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
     """Take a short tour on a sample fleet."""
+    if live:
+        from moorage.cli import demo_live
+
+        demo_live.run(as_json)
+        return
     fleet = read_fleet(SAMPLE / "fleet.yaml")
     jobs = open_workloads(SAMPLE / "workloads.yaml").jobs()
     placed = [placement for job in jobs for placement in fleet.place_all(job.workloads)]
@@ -57,6 +69,7 @@ def demo(as_json: options.AsJson = False) -> None:
         "replay placement examples/cluster.csv examples/trace.csv --seeds 5",
     )
     print_outcomes(outcomes)
+    display.say("\nFor the dashboard, the gateway and a drain: moorage demo --live", "dim")
 
 
 def _heading(title: str, command: str) -> None:

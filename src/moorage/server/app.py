@@ -16,12 +16,12 @@ from moorage.formats import wire
 from moorage.formats.bodies import Health
 from moorage.model.access import Token
 from moorage.model.errors import MoorageError, Unavailable
-from moorage.server import answering, metrics, openapi, problems, reading
+from moorage.server import answering, metrics, openapi, pages, problems, reading
 from moorage.server.answering import Answer, Headers
 from moorage.server.calls import Route, Stream
 from moorage.server.forwarding import Forwarder
 from moorage.server.keeper import Keeper
-from moorage.server.routes import ROUTES
+from moorage.server.routes import API, ROUTES
 
 Endpoint = Callable[[HTTPScope, Headers, Receive], Awaitable[Answer]]
 
@@ -32,7 +32,6 @@ class Endpoints:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         self.forwarder = Forwarder(keeper.settings.tls_ca)
-        self._description = wire.encode(openapi.description(ROUTES))
 
     def of(self, route: Route) -> Endpoint:
         async def endpoint(scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
@@ -67,9 +66,6 @@ class Endpoints:
         if keeper.leader is not None and not keeper.stopping:
             return Answer(200, wire.encode(Health("standing by")))
         raise Unavailable("this server cannot take calls just now; its log says why")
-
-    async def description(self, scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
-        return Answer(200, self._description)
 
     async def metrics(self, scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
         """Each server gives its own. Only the leader knows the tokens, so the others ask it."""
@@ -128,6 +124,13 @@ async def _send(answer: Answer, scope: Scope, receive: Receive, send: Send) -> N
     return await send({"type": "http.response.body", "body": body, "more_body": False})
 
 
+def _constant(answer: Answer) -> Endpoint:
+    async def endpoint(scope: HTTPScope, headers: Headers, receive: Receive) -> Answer:
+        return answer
+
+    return endpoint
+
+
 def _unrouted(request: Request[Any, Any, Any], error: Exception) -> Response[bytes]:
     """No such route or method, or else a fault of ours."""
     if isinstance(error, HTTPException) and error.status_code < 500:
@@ -155,7 +158,8 @@ def application(keeper: Keeper) -> Litestar:
         "/healthz": endpoints.healthz,
         "/readyz": endpoints.readyz,
         "/metrics": endpoints.metrics,
-        "/openapi.json": endpoints.description,
+        "/openapi.json": _constant(Answer(200, wire.encode(openapi.description(API)))),
+        **{path: _constant(answer) for path, answer in pages.answers().items()},
     }
     return Litestar(
         [

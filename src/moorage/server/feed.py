@@ -4,8 +4,9 @@ A reader is only a number. Nothing is queued for it, so one that stalls costs no
 """
 
 import asyncio
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from moorage.fleet.changes import HistoryGone
@@ -49,6 +50,9 @@ class Feed:
             )
         start = len(self._events) - behind
         return self._events[start : start + most]
+
+    def newest(self, most: int) -> Iterator[StoredEvent]:
+        return islice(reversed(self._events), most)
 
     async def wait(self, topic: Hashable, seconds: float) -> None:
         """Until a commit touches `topic`, the time is up, or the feed closes."""

@@ -62,6 +62,9 @@ class Term:
         row.position = max(row.position, earlier.position) if earlier else row.position
         self._rows[row.kind, row.key] = row
 
+    def changed_nodes(self, after: int) -> list[str]:
+        return [node for node, change in self._touched.items() if change > after]
+
     def has_changed(self, node: str, after: int) -> bool:
         """Whether a commit since change `after` may have touched a node or its workloads."""
         return self._touched.get(node, self._loaded) > after

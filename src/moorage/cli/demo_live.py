@@ -1,0 +1,111 @@
+"""`moorage demo --live`: a real server and a real gateway, around simulated machines."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import httpx
+
+from moorage.cli import display
+from moorage.client import AsyncClient
+from moorage.demo import traffic
+from moorage.demo.machines import SERVICE, WORKERS, Machines
+from moorage.model.access import new_secret
+from moorage.model.errors import MoorageError, Unavailable
+
+CALLERS = 16
+
+
+def run(as_json: bool) -> None:
+    with tempfile.TemporaryDirectory(prefix="moorage-demo-") as folder:
+        try:
+            asyncio.run(_until_stopped(folder, as_json))
+        except* MoorageError as failures:
+            raise failures.exceptions[0] from None
+
+
+async def _until_stopped(folder: str, as_json: bool) -> None:
+    demo = asyncio.create_task(_demo(folder, as_json))
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(each, demo.cancel)
+    with suppress(asyncio.CancelledError):
+        await demo
+
+
+async def _demo(folder: str, as_json: bool) -> None:
+    say, token, outcomes = display.console(stderr=as_json).print, new_secret(), Counter[str]()
+    own = {"MOORAGE_TOKEN": token, "XDG_CONFIG_HOME": folder, "XDG_STATE_HOME": folder}
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        url = await enter(
+            _program(own, "serve", "--db", f"{folder}/fleet.db", "--strategy", "tight")
+        )
+        client = await enter(AsyncClient(url, token))
+        workers = await enter(await asyncio.start_server(traffic.answer, "127.0.0.1", 0))
+        follower = _program(
+            own | {"MOORAGE_URL": url}, "gateway", "--service", SERVICE, "--name", "demo"
+        )
+        gateway = await enter(follower)
+        http = await enter(httpx.AsyncClient(base_url=gateway, trust_env=False, timeout=30))
+        tasks = await enter(asyncio.TaskGroup())
+
+        machines = Machines(client, tasks.create_task)
+        await machines.start(workers.sockets[0].getsockname()[1])
+        while len((await client.service(SERVICE)).workers) < WORKERS:
+            await asyncio.sleep(0.1)
+        for _ in range(CALLERS):
+            tasks.create_task(traffic.keep_calling(http, outcomes))
+
+        addresses = {"dashboard": f"{url}/#token={token}", "gateway": gateway, "url": url}
+        if as_json:
+            print(json.dumps(addresses | {"token": token}), flush=True)
+        say("The server and the gateway are real. The nodes and their work are simulated.\n")
+        say(f"Dashboard  {addresses['dashboard']}", soft_wrap=True)
+        say(f"Gateway    curl -N {gateway}/v1/chat/completions -d '{{}}'", soft_wrap=True)
+        say(f"Commands   export MOORAGE_URL={url} MOORAGE_TOKEN={token}", soft_wrap=True)
+        say("\nCtrl-C stops it all, and leaves nothing behind.\n")
+
+        def report(news: str) -> None:
+            say(f"{news} (requests: {outcomes['served']:,} served, {outcomes['failed']:,} failed)")
+
+        while True:
+            await asyncio.sleep(4)
+            await machines.drain_one(report)
+
+
+@asynccontextmanager
+async def _program(variables: dict[str, str], *arguments: str) -> AsyncIterator[str]:
+    """Yields its URL. It has its own session, so that Ctrl-C reaches only us."""
+    theirs = {key: value for key, value in os.environ.items() if not key.startswith("MOORAGE_")}
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "moorage", *arguments, "--listen", "127.0.0.1:0"),
+        env=theirs | variables,
+        stderr=asyncio.subprocess.PIPE,
+        start_new_session=True,
+    )
+    assert process.stderr is not None
+    line = b""
+    try:
+        async for line in process.stderr:
+            if b'"listening"' in line:
+                break
+        else:
+            raise Unavailable(f"moorage {arguments[0]} did not start: {line.decode().strip()}")
+        reading = asyncio.create_task(_discard(process.stderr))
+        yield json.loads(line)["url"]
+        reading.cancel()
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def _discard(log: asyncio.StreamReader) -> None:
+    while await log.read(2**16):
+        pass

@@ -1,0 +1,1 @@
+"""What `moorage demo --live` pretends: machines, their runtime, workers and callers."""

@@ -1,0 +1,107 @@
+// Signs in, follows the feed, and shows the page that the address names.
+// A page is a function of the fleet. It returns its `content`, and `update`, which each frame calls.
+
+import { call, frames, token } from "./api.js";
+import { card, field, form, h } from "./dom.js";
+import { eventsPage } from "./events.js";
+import { fleetPage } from "./fleet.js";
+import { nodePage } from "./node.js";
+import { queuePage } from "./queue.js";
+import { servicesPage } from "./services.js";
+
+const PAGES = new Map([["queue", queuePage], ["services", servicesPage], ["events", eventsPage], ["node", nodePage]]);
+const READERS = ["admin", "read-only", "tenant"];
+
+const [main, nav, who, lost] = ["main", "nav", "#who", "#lost"].map((each) => document.querySelector(each));
+let fleet, page, session;
+
+function signIn(problem = "") {
+  session?.abort();
+  token.clear();
+  fleet = page = undefined;
+  nav.hidden = lost.hidden = true;
+  who.replaceChildren();
+  const input = h("input", { type: "password", name: "secret", required: true, autocomplete: "off" });
+  const submit = ({ secret }) => (/^[!-~]+$/.test(secret.trim()) ? start(secret.trim()) : signIn("That is not a token."));
+  const box = card(
+    "Sign in",
+    form(submit, field("Token", input), h("button", { className: "primary" }, "Sign in")),
+    h("p", { className: "bad", role: "alert" }, problem),
+    h("p", { className: "dim" }, "Make one with: moorage token create read-only"),
+  );
+  box.classList.add("narrow");
+  main.replaceChildren(box);
+  input.focus();
+}
+
+async function start(secret) {
+  token.set(secret);
+  session?.abort();
+  const { signal } = (session = new AbortController());
+  let heard;
+  while (!signal.aborted) {
+    try {
+      const caller = await call("GET", "whoami");
+      if (!READERS.includes(caller.role)) return signIn(`A token of the role ${caller.role} may not look at the fleet.`);
+      for await (const frame of frames(signal)) {
+        [heard, lost.hidden] = [new Date(), true];
+        take(frame, caller);
+      }
+    } catch (error) {
+      if (signal.aborted) return;
+      if (error.status === 401) return signIn("The server does not accept that token.");
+      const since = heard ? ` What is shown is from ${heard.toLocaleTimeString()}.` : "";
+      [lost.textContent, lost.hidden] = [`Lost the server, and trying again.${since}`, false];
+      if (fleet) fleet.isLost = true;
+      page?.update();
+      await new Promise((resolve) => setTimeout(resolve, 1000));
+    }
+  }
+}
+
+function take({ described, nodes, removed, ...rest }, caller) {
+  fleet ??= { caller, nodes: new Map(), layout: 0, changed: new Set() };
+  Object.assign(fleet, rest, { isLost: false });
+  if (!removed) fleet.nodes.clear();
+  if (!removed || removed.length || described.length) fleet.layout++;
+  for (const name of removed ?? []) fleet.nodes.delete(name);
+  for (const [name, labels] of described) {
+    fleet.nodes.set(name, { ...fleet.nodes.get(name), name, labels: new Map(Object.entries(labels)) });
+  }
+  for (const [name, status, drain, workloads, percents, devices] of nodes) {
+    Object.assign(fleet.nodes.get(name), { status, drain, workloads, percents, devices });
+    fleet.changed.add(name);
+  }
+  if (!page) {
+    nav.hidden = false;
+    const whose = caller.tenant ? `${caller.tenant}, ${caller.role}` : caller.role;
+    who.replaceChildren(whose, h("button", { onclick: () => signIn() }, "Sign out"));
+    navigate();
+  } else if (!document.hidden) page.update();
+}
+
+function navigate() {
+  if (!fleet) return;
+  const [, kind = "", name = ""] = location.hash.split("/");
+  for (const link of nav.children) link.ariaCurrent = link.hash === `#/${kind}` ? "page" : null;
+  page = (PAGES.get(kind) ?? fleetPage)(fleet, new URLSearchParams(`name=${name}`).get("name"));
+  main.replaceChildren(...page.content);
+  page.update();
+}
+
+// A link may carry a token after its #, which no server sees. It is taken out of the address at once.
+function arrive() {
+  const given = location.hash.match(/^#token=([!-~]+)$/)?.[1];
+  if (given) {
+    history.replaceState(null, "", "#/");
+    fleet = page = undefined;
+    start(given);
+  }
+  return given;
+}
+
+addEventListener("hashchange", () => arrive() || (navigate(), main.focus({ preventScroll: true })));
+addEventListener("resize", () => page?.update());
+document.addEventListener("visibilitychange", () => page?.update());
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", navigate);
+if (!arrive()) token.get() ? start(token.get()) : signIn();

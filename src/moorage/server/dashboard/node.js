@@ -1,0 +1,111 @@
+// One node: whether it may be switched off, its books, and what is on it.
+
+import { call } from "./api.js";
+import { card, field, form, h, meter, show, table, text } from "./dom.js";
+import { polling } from "./polling.js";
+import { amount, count, fullName, moment, request, resources } from "./words.js";
+
+const MOST_ROWS = 200;
+const TRUSTED_MS = 5000; // for which "drained" is shown, from when it was asked
+
+export function nodePage(fleet, name) {
+  const path = `nodes/${encodeURIComponent(name)}`;
+  const [top, verdict, drain, rest] = [h("div", { className: "row" }), h("div", { role: "status" }), h("div"), h("div", { className: "stack" })];
+  const problem = h("p", { className: "bad", role: "alert" });
+  const mayChange = fleet.caller.role !== "read-only";
+  let [node, askedAt] = [null, -Infinity];
+
+  const poll = polling(900, async () => {
+    const started = performance.now();
+    try {
+      const query = `workloads?node=${encodeURIComponent(name)}&limit=${MOST_ROWS}`;
+      const [found, workloads] = await Promise.all([call("GET", path), call("GET", query)]);
+      [node, askedAt] = [found, started];
+      show(top, heading(node));
+      show(drain, holds(node, mayChange), blockers(node.drain));
+      show(rest, h("div", { className: "columns" }, books(node), node.devices.length > 0 && devices(node, workloads.items)), placed(workloads));
+    } catch (error) {
+      askedAt = -Infinity;
+      if (error.status === 404) show(top, h("h1", null, name), text("bad", error.message));
+    }
+    judge();
+  });
+
+  function judge() {
+    const isCurrent = !fleet.isLost && performance.now() - askedAt < TRUSTED_MS;
+    show(verdict, h("p", { className: "verdict" }, isCurrent ? verdictOf(node) : text("dim", "Unknown: there is no recent answer.")));
+  }
+
+  async function change(method, owner, body) {
+    problem.textContent = "";
+    await call(method, `${path}/holds/${encodeURIComponent(owner)}`, body).catch((error) => (problem.textContent = error.message));
+    await poll(true);
+  }
+
+  drain.onclick = ({ target }) => target.name === "undrain" && change("DELETE", target.value);
+  const controls = form(
+    ({ reason }) => change("PUT", "admin", { reason }),
+    field("Reason", h("input", { name: "reason", maxLength: 1024, size: 36 })),
+    h("button", { className: "primary" }, "Drain"),
+  );
+  show(top, h("h1", null, name));
+  const content = [top, card("May it be switched off?", verdict, drain, mayChange && controls, problem), rest];
+  return { content, update: () => (judge(), poll()) };
+}
+
+function heading(node) {
+  const elsewhere = ["tenant", "address", "slurm", "kubernetes"].filter((key) => node.node[key]);
+  return [
+    h("h1", null, node.name),
+    text(node.status === "ready" ? "good" : "bad", node.status),
+    node.overbooked && text("bad", "overbooked"),
+    elsewhere.map((key) => text("dim", `${key}: ${node.node[key]}`)),
+    Object.entries(node.node.labels ?? {}).map(([key, value]) => text("chip", `${key}=${value}`)),
+    (node.node.taints ?? []).map((taint) => text("chip warn", taint)),
+  ];
+}
+
+function verdictOf({ drain }) {
+  if (!drain) return "No. It has no hold, so it may be given work at any moment.";
+  if (drain.state === "drained") return text("good", "Yes. It is drained.");
+  return text("held", `Not yet. It is draining; expected end: ${moment(drain.expected_end)}.`);
+}
+
+function holds(node, mayChange) {
+  const lift = (owner) => h("button", { name: "undrain", value: owner, "aria-label": `Undrain as ${owner}` }, "Undrain");
+  const rows = node.holds.map(({ owner, reason, deadline }) => [owner, reason, moment(deadline), mayChange && lift(owner)]);
+  return rows.length > 0 && table(["held by", "reason", "deadline", ""], rows);
+}
+
+function blockers(drain) {
+  const rows = (drain?.blockers ?? []).slice(0, MOST_ROWS).map((each) => [
+    fullName(each.tenant, each.name), each.source, each.reason, moment(each.deadline ?? "unbounded"),
+  ]);
+  return rows.length > 0 && table(["blocker", "source", "why", "ends"], rows);
+}
+
+function books({ allocatable, charged, untracked, free }) {
+  const rows = resources(free).map((each) => [
+    each,
+    meter(charged[each], allocatable[each]),
+    ...[allocatable, charged, untracked, free].map((amounts) => amount(each, amounts[each] ?? 0)),
+  ]);
+  return card("Books", table(["resource", "", "allocatable", "charged", "untracked", "free"], rows, "It declares no resources."));
+}
+
+function devices(node, workloads) {
+  const users = (index) => workloads.filter((each) => each.gpus.includes(index)).map((each) => each.workload).join(", ");
+  const rows = node.devices.map((free, index) => [`${index}`, meter(1000 - free, 1000), count(1 - free / 1000), users(index)]);
+  return card("GPUs", table(["device", "", "booked", "by"], rows));
+}
+
+function placed({ items, next }) {
+  const rows = items.map((each) => [
+    fullName(each.tenant, each.workload),
+    each.cause ? `${each.state} (${each.cause})` : each.state,
+    request(each.request),
+    moment(each.deadline),
+  ]);
+  const more = next && h("p", { className: "dim" }, `These are the first ${MOST_ROWS}.`);
+  return card("Workloads", table(["workload", "state", "request", "ends"], rows, "None."), more);
+}

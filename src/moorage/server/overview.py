@@ -1,0 +1,112 @@
+"""What dashboards are sent: the nodes that the change records have touched, about once a second.
+
+A frame is made once and shared, so ten dashboards cost little more than one. Where it is dear to
+make, it is made less often.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from moorage.fleet import drains
+from moorage.formats import wire
+from moorage.model.node import Machine
+from moorage.model.workload import Workload
+from moorage.placement.book import Book
+from moorage.server.term import Term
+
+SHORTEST_PAUSE = 0.5
+LONGEST_PAUSE = 5
+MOST_OF_THE_TIME = 0.01
+EVENTS = 50
+SAMPLE = 100  # of the newest requests for GPUs, which what is stranded is judged by
+STRANDED_SECONDS = 5
+
+
+class Overview:
+    """Of the whole fleet, or of one tenant's own part."""
+
+    def __init__(self, term: Term, tenant: str | None) -> None:
+        self.term, self._tenant = term, tenant
+        self.number = 0
+        self.due = 0.0
+        self._machines: dict[str, Machine] = {}
+        self._rows: dict[str, tuple[Any, ...]] = {}
+        self._rest: dict[str, Any] = {}
+        self._delta = b""
+        self._seen, self._stranded_at = 0, 0.0
+        self._stranded: int | None = None
+        self._turn = asyncio.Lock()
+
+    async def frame(self, had: int | None) -> tuple[int, bytes]:
+        """For a reader that has had the frame of that number. Like any answer, it is durable first."""
+        async with self._turn:
+            if (started := time.monotonic()) >= self.due:
+                self._refresh()
+                pause = (time.monotonic() - started) / MOST_OF_THE_TIME
+                self.due = started + min(max(pause, SHORTEST_PAUSE), LONGEST_PAUSE)
+            await self.term.durable(verify=bool(self._rest["summary"].drains["drained"]))
+            if had == self.number - 1:
+                return self.number, self._delta
+            return self.number, self._encode(list(self._rows), list(self._rows), None)
+
+    def _refresh(self) -> None:
+        term, books = self.term, self.term.state.engine.books
+        touched = {*term.changed_nodes(self._seen), *term.state.held}
+        touched |= books.keys() ^ self._rows.keys()
+        self._seen = term.feed.last
+        described, changed, removed = [], [], []
+        for name in touched:
+            book = books.get(name)
+            if book is None or self._tenant not in (None, book.machine.tenant):
+                if self._rows.pop(name, None):
+                    del self._machines[name]
+                    removed.append(name)
+                continue
+            if self._machines.get(name) is not book.machine:
+                self._machines[name] = book.machine
+                described.append(name)
+            if (row := self._row(book)) != self._rows.get(name):
+                self._rows[name] = row
+                changed.append(name)
+        is_whole_fleet = self._tenant is None
+        self._rest = {
+            "summary": term.fleet.summary(tenant=self._tenant),
+            "stranded": self._stranded_gpu() if is_whole_fleet else None,
+            "slurm": term.slurm_counts if is_whole_fleet else None,
+            "events": list(islice(self._events(), EVENTS)),
+        }
+        self.number += 1
+        self._delta = self._encode(described, changed, removed)
+
+    def _row(self, book: Book) -> tuple[Any, ...]:
+        drain = drains.status(self.term.state, book).state if book.holds else ""
+        room, free = book.allocatable, book.free
+        percents = {r: 100 - 100 * free[r] // n for r, n in room.items() if n > 0}
+        return book.name, book.status, drain, len(book.placements), percents, book.devices[:]
+
+    def _encode(self, described: list[str], changed: list[str], removed: list[str] | None) -> bytes:
+        """With no list of those `removed`, it replaces all that the reader has."""
+        frame = {
+            "described": [(name, self._machines[name].labels) for name in described],
+            "nodes": [self._rows[name] for name in changed],
+            "removed": removed,
+        }
+        return b"data: %b\n\n" % wire.encode(frame | self._rest)
+
+    def _events(self) -> Iterator[msgspec.Raw]:
+        for event in self.term.feed.newest(5_000):
+            if self._tenant in (None, event.tenant):
+                yield msgspec.Raw(event.body)
+
+    def _stranded_gpu(self) -> int | None:
+        if time.monotonic() >= self._stranded_at + STRANDED_SECONDS:
+            newest = islice(reversed(self.term.state.placements.values()), 2_000)
+            sample: list[Workload] = [each.request for each in newest if each.gpus][:SAMPLE]
+            self._stranded = self.term.fleet.stranded(sample) if sample else None
+            self._stranded_at = time.monotonic()
+        return self._stranded

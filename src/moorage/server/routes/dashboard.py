@@ -1,0 +1,33 @@
+"""The dashboard's feed. It is no part of the API, and changes with the dashboard."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from moorage.model.errors import Unavailable
+from moorage.server.calls import READERS, Call, Stream, route
+from moorage.server.overview import Overview
+
+_OPEN: WeakValueDictionary[tuple[int, str | None], Overview] = WeakValueDictionary()
+
+
+@route("GET /dashboard/feed", READERS, Stream, query={"follow": bool})
+def overview(call: Call) -> Stream:
+    """The fleet, and then what has changed."""
+    shared = _OPEN.setdefault((id(call.term), call.tenant), Overview(call.term, call.tenant))
+    return Stream(_follow(call, shared))
+
+
+async def _follow(call: Call, shared: Overview) -> AsyncIterator[bytes]:
+    had = None
+    with suppress(Unavailable):
+        while not call.term.feed.closed and call.term.tokens.find(call.secret):
+            number, frame = await shared.frame(had)
+            if number != had:
+                yield frame
+            if not call.query.get("follow", True):
+                return
+            had = number
+            await asyncio.sleep(min(max(shared.due - time.monotonic(), 0.01), 1))
