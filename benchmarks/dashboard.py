@@ -17,7 +17,7 @@ import uvloop
 from harness import TOKEN, database, drive, server
 from playwright.async_api import async_playwright
 
-NODES, PLACEMENTS, OPEN, ROUNDS = 5_000, 12_000, 10, 7
+NODES, PLACEMENTS, OPEN, ROUNDS = 5_000, 12_000, 10, 5
 
 
 @asynccontextmanager

@@ -21,7 +21,7 @@ from moorage.server.term import Term
 
 SHORTEST_PAUSE = 0.5
 LONGEST_PAUSE = 5
-MOST_OF_THE_TIME = 0.01
+MOST_OF_THE_TIME = 0.005
 EVENTS = 50
 SAMPLE = 100  # of the newest requests for GPUs, which what is stranded is judged by
 STRANDED_SECONDS = 5
@@ -32,7 +32,7 @@ class Overview:
 
     def __init__(self, term: Term, tenant: str | None) -> None:
         self.term, self._tenant = term, tenant
-        self.number = 0
+        self.number = self._vouched = 0
         self.due = 0.0
         self._machines: dict[str, Machine] = {}
         self._rows: dict[str, tuple[Any, ...]] = {}
@@ -49,8 +49,10 @@ class Overview:
                 self._refresh()
                 pause = (time.monotonic() - started) / MOST_OF_THE_TIME
                 self.due = started + min(max(pause, SHORTEST_PAUSE), LONGEST_PAUSE)
-            await self.term.durable(verify=bool(self._rest["summary"].drains["drained"]))
-            if had == self.number - 1:
+            if self._vouched != self.number:
+                await self.term.durable(verify=bool(self._rest["summary"].drains["drained"]))
+                self._vouched = self.number
+            if had in (self.number, self.number - 1):
                 return self.number, self._delta
             return self.number, self._encode(list(self._rows), list(self._rows), None)
 

@@ -10,11 +10,12 @@ export const LEGEND = [
 const COLOURS = [...LEGEND.map(([, colour]) => colour), "device", "device-free", "text", "dim", "card", "accent"];
 const STEPS = [0, 24, 49, 74, 89, Infinity];
 const MOST_GROUPS = 200;
+const CELLS_AT_ONCE = 1000;
 const TITLE = 22;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 // The more nodes there are, the smaller a cell: [up to so many, width, height, gap].
-const SIZES = [[120, 104, 50, 6], [600, 36, 24, 3], [8000, 17, 13, 2], [40000, 7, 7, 1], [Infinity, 3, 3, 1]];
+const SIZES = [[120, 104, 50, 6], [600, 36, 24, 3], [8000, 18, 13, 2], [40000, 7, 7, 1], [Infinity, 3, 3, 1]];
 
 function tightest({ percents }) {
   let most = ["", 0];
@@ -23,7 +24,7 @@ function tightest({ percents }) {
 }
 
 export class FleetMap {
-  #fleet; #key; #colours; #size; #cursor; #context;
+  #fleet; #key; #colours; #size; #cursor; #context; #nextSlice;
   #cells = new Map();
 
   constructor(fleet) {
@@ -44,10 +45,21 @@ export class FleetMap {
   draw(group, filter) {
     const key = JSON.stringify([group, filter, this.#fleet.layout, this.canvas.clientWidth, devicePixelRatio]);
     if (key !== this.#key) this.#layOut(group, filter);
-    else for (const name of this.#fleet.changed) this.#paint(this.#cells.get(name));
     this.#key = key;
-    this.#fleet.changed.clear();
+    this.#paintChanged();
     this.#describe();
+  }
+
+  // A slice in each animation frame, so that the page answers meanwhile.
+  #paintChanged() {
+    const { changed } = this.#fleet;
+    let left = CELLS_AT_ONCE;
+    cancelAnimationFrame(this.#nextSlice);
+    for (const name of this.canvas.isConnected ? changed : []) {
+      if (left <= 0) return void (this.#nextSlice = requestAnimationFrame(() => this.#paintChanged()));
+      changed.delete(name);
+      left -= this.#paint(this.#cells.get(name));
+    }
   }
 
   #groups(group, filter) {
@@ -96,7 +108,7 @@ export class FleetMap {
       this.#write(size, x + used + 8, y, 44, "dim", "12px");
     }
     this.#cursor = this.#cells.get(this.#cursor?.name);
-    for (const cell of this.#cells.values()) this.#paint(cell);
+    for (const name of this.#cells.keys()) this.#fleet.changed.add(name);
   }
 
   #write(words, x, y, room, colour, font) {
@@ -112,32 +124,39 @@ export class FleetMap {
     this.#context.fillRect(x, y, width, height);
   }
 
+  // Returns whether its look has changed.
   #paint(cell) {
     const node = this.#fleet.nodes.get(cell?.name);
-    if (!node) return;
+    if (!node) return false;
     const [{ x, y }, { width, height }] = [cell, this.#size];
     const [[resource, percent], isLarge] = [tightest(node), width > 60];
     const edge = cell === this.#cursor ? "text" : node.status !== "ready" ? "bad" : node.drain && "held";
     const inset = edge ? Math.min(isLarge ? 3 : 2, width / 2) : 0;
-    if (edge) this.#fill(edge, x, y, width, height);
     const load = STEPS.findIndex((most) => Math.max(percent, node.workloads && 1) <= most);
+    const note = !isLarge ? "" : node.status !== "ready" ? node.status : node.drain || (percent ? `${resource} ${percent}%` : "");
+    const look = `${edge} ${load} ${note} ${width > 10 && node.devices}`;
+    if (look === cell.look) return false;
+    cell.look = look;
+    if (edge) this.#fill(edge, x, y, width, height);
     this.#fill(`load${load}`, x + inset, y + inset, width - 2 * inset, height - 2 * inset);
     if (isLarge) {
-      const note = node.status !== "ready" ? node.status : node.drain || (percent ? `${resource} ${percent}%` : "");
       this.#write(node.name, x + 7, y + 16, width - 12, "text", "600 12px");
       this.#write(note, x + 7, y + 30, width - 12, "text", "11px");
     }
     if (width > 10 && node.devices.length) this.#paintDevices(cell, node.devices, isLarge ? 7 : width > 20 ? 2 : 1);
+    return true;
   }
 
   #paintDevices({ x, y }, devices, margin) {
     const { width, height } = this.#size;
-    const pitch = (width - 2 * margin + 1) / Math.max(devices.length, 8);
+    const pitch = (width - 2 * margin + (width > 20)) / Math.max(devices.length, 8);
     const [thick, tall] = [pitch >= 3 ? Math.floor(pitch) - 1 : pitch, width > 60 ? 10 : Math.floor(height / 2) - 1];
     const base = y + height - Math.min(margin, 5);
+    const isJoined = thick === pitch; // with no gaps between the bars, one stroke does for what is free
+    if (isJoined) this.#fill("device-free", x + margin, base - tall, Math.floor(devices.length * pitch), tall);
     devices.forEach((free, index) => {
       const [left, booked] = [x + margin + Math.floor(index * pitch), Math.ceil(tall * Math.min(1 - free / 1000, 1))];
-      if (booked < tall) this.#fill("device-free", left, base - tall, thick, tall - booked);
+      if (booked < tall && !isJoined) this.#fill("device-free", left, base - tall, thick, tall - booked);
       if (booked) this.#fill("device", left, base - booked, thick, booked);
     });
   }
