@@ -1,0 +1,124 @@
+"""What must hold after each step. The sums here share no code with the books."""
+
+from collections import Counter
+
+from msgspec import structs
+
+from moorage import Gateway, NodeState, Placement, Rollout
+from tests import invariants
+
+QUOTA = {"acme": 16_000}  # millicores
+
+
+class History:
+    """The fleet as the stored change records alone have it."""
+
+    def __init__(self):
+        self.last, self.placements, self.nodes, self.others = 0, {}, {}, {}
+        self.highest_id = 0
+
+    def take(self, change, stored):
+        assert change.number == self.last + 1, "a gap in the change records"
+        self.last, value = change.number, change.value
+        if isinstance(value, Placement):
+            assert stored.tenant == value.tenant, "an event is shown to another tenant"
+            assert value.id in self.placements or value.id > self.highest_id, "an id came back"
+            self.highest_id = max(self.highest_id, value.id)
+            self.placements[value.id] = value
+            if value.state == "ended":
+                del self.placements[value.id]
+            elif change.cause == "placed" and value.tenant in QUOTA:
+                own = (p for p in self.placements.values() if p.tenant == value.tenant and p.node)
+                assert sum(p.request.resources["cpu"] for p in own) <= QUOTA[value.tenant], (
+                    "over quota"
+                )
+        elif isinstance(value, NodeState):
+            self.nodes[value.name] = value
+        elif isinstance(value, (Gateway, Rollout)):
+            key = type(value), getattr(value, "name", None) or value.owner
+            self.others[key] = value
+            if change.cause in ("fenced", "signed_off") or getattr(value, "finished", False):
+                del self.others[key]
+
+    def check_equals(self, state):
+        assert {p.id: p for p in state.placements.values()} == self.placements, (
+            "lost, or never stored"
+        )
+        assert {*state.gateways.values(), *state.rollouts.values()} == set(self.others.values())
+        for name, book in state.engine.books.items():
+            told = self.nodes[name]
+            now = book.holds, book.status, book.orphans, book.fenced_by
+            assert now == (told.holds, told.status, told.orphans, told.fenced_by), (
+                "a node was not stored"
+            )
+
+
+def used(placements):
+    """By resource, and by the index of each device."""
+    total = {"cpu": 0, "memory": 0, 0: 0, 1: 0, 2: 0, 3: 0}
+    for each in placements:
+        wanted = each.request.resources
+        if each.state == "paused":
+            total["memory"] += wanted["memory"] // 2
+        else:
+            total["cpu"] += wanted["cpu"]
+            total["memory"] += wanted["memory"]
+        for index in each.gpus:
+            total[index] += each.gpu_share
+    return total
+
+
+def books(state, machines, asleep):
+    """One that was paused is charged in full once it is stopping or lost, though it is still `asleep`."""
+    by_node, held = {name: [] for name in machines}, Counter()
+    for each in state.placements.values():
+        if each.state == "paused":
+            asleep.add(each.id)
+        elif each.state in ("running", "reserved"):
+            asleep.discard(each.id)
+        if each.node:
+            by_node[each.node].append(each)
+            held[each.tenant] += each.request.resources["cpu"]
+            assert machines[each.node].node.tenant in (None, each.tenant), (
+                "on another tenant's node"
+            )
+    for name, placements in by_node.items():
+        book, total, has = state.engine.books[name], used(placements), machines[name].node.resources
+        real = total
+        if book.free["cpu"] < 0 or book.free["memory"] < 0:
+            real = used(
+                structs.replace(p, state="paused") if p.id in asleep else p for p in placements
+            )
+        for resource in ("cpu", "memory"):
+            assert book.free[resource] == has[resource] - total[resource], "the books have leaked"
+            assert real[resource] <= has[resource], "overbooked"
+        assert book.devices == [1_000 - total[i] for i in range(has["gpu"] // 1_000)], (
+            "a device has leaked"
+        )
+        assert min(book.devices) >= 0, "a device is overbooked"
+    counted = {tenant: amounts["cpu"] for tenant, amounts in state.quotas.held.items()}
+    assert counted == {tenant: cpu for tenant, cpu in held.items() if tenant}, "a quota has leaked"
+
+
+def world(history, machines):
+    for machine in machines.values():
+        for id in (*machine.processes, *machine.starting):
+            assert id in history.placements, "room was freed while its process runs"
+
+
+def drained(fleet, state, machines, gateways):
+    for name in state.held:
+        if fleet.drain_status(name).state == "drained":
+            machine = machines[name]
+            assert not machine.processes | machine.starting, "drained, with a process there"
+            if not state.engine.books[name].fenced_by:
+                nodes = {node for each in gateways for _, node in each.workers + each.open}
+                assert name not in nodes, "drained, while a gateway sends there"
+
+
+def reloaded(live, copy):
+    invariants.check(live)
+    assert copy.placements() == live.placements(), "a reloaded fleet has other workloads"
+    nodes = ([structs.replace(each, missed_beats=0) for each in f.nodes()] for f in (copy, live))
+    assert next(nodes) == next(nodes), "a reloaded fleet has other nodes"
+    assert (copy.tenants(), copy.rollouts()) == (live.tenants(), live.rollouts())

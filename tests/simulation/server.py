@@ -1,0 +1,59 @@
+"""The server's core on a real SQLite store, with its commits in the simulation's hands."""
+
+from contextlib import suppress
+
+from moorage import Conflict, NotFound, Unplaceable
+from moorage.formats import wire
+from moorage.server.settings import Settings
+from moorage.server.term import Term
+from moorage.store.sqlite import SqliteStore
+
+SETTINGS = {"paused_weight": {"cpu": 0, "memory": "1/2"}, "queue_patience": 20, "down_after": 60}
+
+
+class LostCommit(Exception):
+    pass
+
+
+class Server:
+    """As in the real one, an answer is held until its commit, and is lost if that fails."""
+
+    def __init__(self, path, clock, strategy, on_stored):
+        self.store, self.on_stored = SqliteStore(str(path)), on_stored
+        self.settings = Settings(
+            fleet=SETTINGS | {"clock": clock, "strategy": strategy}, events_kept=1
+        )
+        self.store.lead("")
+        self.restart()
+
+    def loaded(self):
+        return Term(self.settings, self.store.load())
+
+    def restart(self):
+        self.term, self.answers = self.loaded(), []
+        self.fleet, self.state = self.term.fleet, self.term.state
+
+    def call(self, verb, *arguments, then=None, **options):
+        with suppress(Conflict, NotFound, Unplaceable):
+            answer = getattr(self.fleet, verb)(*arguments, **options)
+            if then is not None:
+                self.answers.append((then, answer))
+
+    def commit(self, *, lands=True, is_heard=True):
+        async def write(batch):
+            if lands:
+                self.store.commit(batch)
+                self.on_stored(
+                    batch, [wire.decode(each.body, wire.Event).change() for each in batch.events]
+                )
+            if not (lands and is_heard):
+                raise LostCommit
+
+        try:
+            self.term.commit(write).send(None)
+        except LostCommit:
+            self.restart()
+        except StopIteration:
+            answers, self.answers = self.answers, []
+            for then, answer in answers:
+                then(answer)
