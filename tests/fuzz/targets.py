@@ -1,0 +1,158 @@
+"""Each parser that we wrote, with inputs to start from. It may refuse bytes only in its own words."""
+
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+from moorage import InvalidInput, Node, Workload
+from moorage.formats import disk, hostlists, read_fleet, read_workloads, slurm_nodes, wire
+from moorage.gateway import prompts
+from moorage.gateway.replies import ReplyReader
+from moorage.gateway.requests import Request, RequestReader
+from moorage.model import life, quantities, selectors
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TARGETS = {}
+
+
+def target(*seeds):
+    def register(function):
+        def quietly(data):
+            with suppress(InvalidInput):
+                function(data)
+
+        TARGETS[function.__name__] = quietly, seeds
+        return function
+
+    return register
+
+
+def text(data):
+    return data.decode(errors="replace")
+
+
+@target(b"500m", b"1.5 GiB", b"129e6", b"0.25", b"90s", b"512 bytes", b"1/2")
+def quantity(data):
+    for parse in (quantities.kubernetes, quantities.ratio, life.duration, life.moment):
+        with suppress(InvalidInput):
+            parse(text(data))
+    for resource in (*quantities.STANDARD, "fpga"):
+        with suppress(InvalidInput):
+            amount = quantities.parse(resource, text(data))
+            assert quantities.parse(resource, quantities.write(resource, amount)) == amount
+
+
+@target(b"a=b,c!=d", b"zone in (x, y),!gpu", b"n>3,m notin (a)", b"k=v:NoSchedule")
+def selector(data):
+    for build in (
+        lambda: Workload("w", selector=text(data)),
+        lambda: Workload("w", tolerations=text(data)),
+        lambda: Node("n", taints=text(data)),
+    ):
+        with suppress(InvalidInput):
+            value = build()
+            assert type(value)(**value.to_dict()) == value
+    selectors.selector(text(data)).matches({"a": "1"})
+
+
+@target(b"a,b[001,003],c", b"r[1-2]n[09-10]x")
+def hostlist(data):
+    hosts = hostlists.expand(text(data))[:50]
+    assert hostlists.expand(",".join(hosts)) == hosts
+
+
+SLURM = b"""NodeName=a Arch=x
+   CPUAlloc=1 CPUTot=8 RealMemory=100 AllocMem=5 ActiveFeatures=r Gres=gpu:a:4(S:0) GresUsed=gpu:a:1(IDX:0)
+   State=MIXED+DRAIN Partitions=p
+   Reason=x y=z [root@2026-01-01T00:00:00]
+   Comment={"a": 1}
+"""
+
+
+@target(SLURM, SLURM.replace(b"\n  ", b""))
+def scontrol(data):
+    list(slurm_nodes.from_text("listing", text(data)))
+
+
+@target(
+    *(b"\0" + (EXAMPLES / name).read_bytes()[:700] for name in ("fleet.yaml", "workloads.yaml")),
+    *(b"\1" + (EXAMPLES / name).read_bytes()[:300] for name in ("cluster.csv", "trace.csv")),
+    b'\2{"nodes": [{"name": "a", "cpu": 1}], "workloads": [{"name": "w", "node": "a"}]}',
+    b'\2{"errors": [], "nodes": [{"name": "a", "state": ["IDLE"], "cpus": {"set": true, "number": 1}}]}',
+    b'\2{"kind": "List", "items": [{"kind": "Node", "metadata": {"name": "a"}, "status": {"allocatable":'
+    b' {"cpu": "1"}}}, {"kind": "Pod", "metadata": {"name": "p"}, "spec": {"nodeName": "a"}}]}',
+    b"\3" + SLURM,
+)
+def file(data):
+    name = ("f.yaml", "f.csv", "f.json", "f")[sum(data[:1]) % 4]
+    with patch.object(disk, "read_text", lambda _: text(data[1:])):
+        for read in (read_fleet, read_workloads):
+            with suppress(InvalidInput):
+                read(name)
+
+
+@target(
+    b'{"name": "w", "cpu": 1, "labels": {"a": "b"}, "spread": [{"topology": "z"}], "ttl": "5m"}'
+)
+def body(data):
+    prompts.model_and_blocks(data, 16)
+    prompts.model_and_images(data)
+    for kind in (Workload, Node):
+        with suppress(InvalidInput):
+            value = wire.from_plain(kind, wire.parse_body(data))
+            assert wire.decode(wire.encode(value), kind) == value
+
+
+def _requests(*parts):
+    reader = RequestReader(2**16, 2**16, lambda _: None)
+    for part in parts:
+        if not reader.has_refused:
+            reader.feed(part)
+    return [each for each in reader.ready if isinstance(each, Request)]
+
+
+@target(
+    b"\x09POST /a?b HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n"
+    b"expect: 100-continue\r\n\r\nhiGET / HTTP/1.0\r\n\r\n",
+    b"\x30PUT http://a/ HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n"
+    b"1;e\r\na\r\n0\r\nt: 1\r\n\r\n",
+    b"\x20GET / HTTP/1.1\r\nhost: x\r\nconnection: upgrade, x-a\r\nupgrade: h2c\r\nx-a: 1\r\n\r\n",
+)
+def request(data):
+    """However it is cut, and whatever came in, a worker reads exactly one request, with the same body."""
+    cut, data = sum(data[:1]), data[1:]
+    whole = _requests(data)
+    assert [(r.target, r.body) for r in _requests(data[:cut], data[cut:])] == [
+        (r.target, r.body) for r in whole
+    ]
+    for each in whole:
+        (again,) = _requests(each.framed(b"worker", b"client", None))
+        assert (again.method, again.target, again.body) == (each.method, each.target, each.body)
+
+
+def _reply(*parts):
+    reader, out = ReplyReader(), b""
+    for part in parts:
+        if not (reader.is_whole or reader.fault):
+            reader.feed(part)
+            out += reader.take(chunked=False)
+    reader.closed()
+    return reader, out
+
+
+@target(
+    b"\x10HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nhi",
+    b"\x40HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nt: 1\r\n\r\n",
+    b"\x14HTTP/1.0 404 No\r\na: b\r\n\r\nuntil closed",
+)
+def reply(data):
+    """What a client is sent frames the same body."""
+    cut, data = sum(data[:1]), data[1:]
+    (whole, content), (halves, joined) = _reply(data), _reply(data[:cut], data[cut:])
+    if whole.is_whole and not whole.fault:
+        assert (halves.status, joined) == (whole.status, content)
+        is_chunked, whole.parts[:] = whole.framing != "length", [content]
+        again, relayed = _reply(
+            whole.head(b"", chunked=is_chunked) + whole.take(chunked=is_chunked)
+        )
+        assert (again.is_whole, again.status, relayed) == (True, whole.status, content)
