@@ -15,7 +15,7 @@ from moorage.server.routes import API
 from moorage.server.settings import settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -33,22 +33,22 @@ def _in_a_clone(request, tmp_path, monkeypatch, serve):
     page = request.getfixturevalue("page") if "page" in request.fixturenames else None
     if page and (blocks(page, "console server") or "Client()" in page.read_text("utf-8")):
         monkeypatch.setenv("MOORAGE_URL", serve().url)
+    if page and blocks(page, r"\w+ slurm"):
+        request.getfixturevalue("new_slurm")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
 
 
 @pages_with("pycon", "pycon slurm")
-def test_python_examples_print_what_they_show(page, request):
-    if blocks(page, "pycon slurm"):
-        request.getfixturevalue("new_slurm")
+def test_python_examples_print_what_they_show(page):
     text = "\n".join(blocks(page, "pycon(?: slurm)?"))
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     assert doctest.DocTestRunner().run(examples) == (0, len(examples.examples))
 
 
-@pages_with("console", "console server")
+@pages_with("console", "console server", "console slurm")
 def test_commands_print_what_they_show(page, moorage):
-    text = "".join(blocks(page, "console(?: server)?"))
+    text = "".join(blocks(page, "console(?: server| slurm)?"))
     for example in re.split(r"^\$ moorage ", text, flags=re.M)[1:]:
         command, _, shown = example.partition("\n")
         result = moorage(*shlex.split(command))
@@ -85,5 +85,5 @@ def test_every_route_is_in_the_docs():
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text("utf-8")):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("latin-1"), re.M)
             assert anchor in ["", *(each.lower().replace(" ", "-") for each in headings)], target

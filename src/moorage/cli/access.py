@@ -71,7 +71,7 @@ def create(
         str, Argument(metavar="ROLE", help="admin, read-only, tenant, gateway or join.")
     ],
     name: Annotated[str, Option(help="Who or what holds it.")] = "",
-    tenant: Annotated[str | None, Option(help="For the roles tenant and join.")] = None,
+    tenant: Annotated[str | None, Option(help="For the roles tenant, gateway and join.")] = None,
     ttl: Annotated[
         str | None, Option(metavar="TIME", help="Default: 1h for join, else no end.")
     ] = None,
