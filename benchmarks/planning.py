@@ -33,7 +33,7 @@ def churned(nodes, shapes, strategy, share):
         return False
 
     while refused < 100:
-        refused += not arrive(f"f{fleet.last_change}")
+        refused += not arrive(f"f{fleet.last_change()}")
     full = len(live)
     for number in range(CHURN):
         if len(live) >= full:

@@ -120,4 +120,4 @@ def _check_groups(engine, placements):
 
 def snapshot(fleet):
     """All that a caller can see of a fleet, to show that a call left it alone."""
-    return fleet.nodes(), fleet.placements(), fleet.tenants(), fleet.last_change
+    return fleet.nodes(), fleet.placements(), fleet.tenants(), fleet.last_change()

@@ -13,6 +13,7 @@ import typer
 
 from moorage.cli import app
 from moorage.server.routes import API
+from moorage.server.settings import FLEET, Settings
 
 PUBLIC_MODULES = (
     "moorage",
@@ -37,12 +38,23 @@ def python_names():
             for member, part in getattr(value, "__dict__", {}).items():
                 if inspect.isfunction(part) and (member == "__init__" or member[0] != "_"):
                     yield f"{path}.{member}{signature(part)}"
+                elif isinstance(part, classmethod) and member[0] != "_":
+                    yield f"{path}.{member}{signature(getattr(value, member))}"
+                elif member == "code" and isinstance(part, str):
+                    yield f"{path}.code = {part}"
                 elif member[0] != "_":
                     yield f"{path}.{member}"
 
 
 def command_lines(command, path):
-    yield " ".join([path, *(each.opts[0] for each in command.params)])
+    words = (
+        w
+        for p in command.params
+        for w in (
+            [p.metavar or p.name.upper()] if p.opts[0][0] != "-" else p.opts + p.secondary_opts
+        )
+    )
+    yield " ".join([path, *words])
     for name, child in getattr(command, "commands", {}).items():
         yield from command_lines(child, f"{path} {name}")
 
@@ -56,6 +68,7 @@ def surface():
     return [
         *sorted(python_names()),
         *sorted(routes()),
+        f"settings: {' '.join([*Settings.__struct_fields__[:-1], *FLEET])}",
         *command_lines(typer.main.get_command(app), "$ moorage"),
     ]
 

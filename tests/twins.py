@@ -319,7 +319,8 @@ class Twins:
         assert copy.nodes() == self.fleet.nodes()
         assert copy.tenants() == self.fleet.tenants()
         assert [
-            structs.replace(each, id=0, booked_by=0, was=None) for each in copy.placements()
+            structs.replace(each, id=0, booked_change=0, was=None) for each in copy.placements()
         ] == [
-            structs.replace(each, id=0, booked_by=0, was=None) for each in self.fleet.placements()
+            structs.replace(each, id=0, booked_change=0, was=None)
+            for each in self.fleet.placements()
         ]

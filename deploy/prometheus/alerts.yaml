@@ -53,7 +53,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "The worker {{ $labels.worker }} is out of service."}
       - alert: MoorageGatewayRefuses
-        expr: rate(moorage_gateway_refusals_total{status=~"429|5.."}[5m]) > 0.1
+        expr: rate(moorage_gateway_own_errors_total{status=~"429|5.."}[5m]) > 0.1
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "A gateway is answering {{ $labels.status }}."}

@@ -14,7 +14,7 @@ def verbs(kind):
 
 
 def test_every_verb_of_the_library_has_a_route_and_is_on_both_clients():
-    assert verbs(Client) == verbs(AsyncClient) >= verbs(Fleet) - {"tick"}
+    assert verbs(Client) == verbs(AsyncClient) >= verbs(Fleet) - {"tick", "forgive_silence"}
     routes = {route.function.__name__ for route in ROUTES}
     assert verbs(Client) - routes == {"wait", "follow", "last_change", "close"}
 

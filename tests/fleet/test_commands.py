@@ -61,7 +61,7 @@ def test_every_command_yields_change_records_and_a_repeat_yields_none():
     fleet.remove_node("n")
     assert [change.number for change in fleet.changes()] == list(range(1, 14))
     assert " ".join(change.cause for change in fleet.changes()) == (
-        "joined updated updated placed confirmed paused resumed stopped released "
+        "joined updated updated placed confirmed paused resumed stopping released "
         "reported held lifted removed"
     )
 
@@ -91,3 +91,25 @@ def test_stranded_is_the_free_room_that_the_average_request_cannot_reach():
         1150,
         0,
     ]
+
+
+def test_every_argument_is_read_as_a_file_would_give_it():
+    fleet = Fleet([Node("a", cpu=2)])
+    first = fleet.adopt(Workload("w", tenant=7), "a")
+    assert (
+        fleet.adopt(Workload("w", tenant=7), "a"),
+        fleet.summary(tenant=7).workloads["running"],
+    ) == (first, 1)
+    with pytest.raises(Conflict):
+        fleet.remove_node("a", force="false")
+    fleet.drain("a", owner=7, reason="mine", deadline=4e9)
+    fleet.roll(["a"], owner=7)
+    assert (fleet.cancel_rollout(7).held, fleet.undrain("a", force="no").holds[0].deadline) == (
+        ("a",),
+        4e9,
+    )
+    assert not fleet.undrain("a", owner=7).holds
+    fleet.place(Workload("big", cpu=9, wait=True))
+    assert fleet.wait("big", timeout="1ms").state == "queued"
+    assert fleet.stop("big") == fleet.stop("big")
+    assert [change.gone for change in fleet.changes()[-2:]] == [False, True]

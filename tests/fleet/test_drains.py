@@ -158,7 +158,7 @@ def test_a_rolling_drain_counts_nodes_that_are_out_for_any_reason():
 def test_what_an_agent_last_listed_blocks_until_a_list_leaves_it_out(fleet, clock):
     run(fleet, "job", ttl=5)
     fleet.drain("a")
-    fleet.heartbeat("a", workloads=["job"], seen=fleet.last_change)
+    fleet.heartbeat("a", workloads=["job"], seen=fleet.last_change())
     clock.now += 5
     fleet.tick()
     assert (fleet.placement("job").state, fleet.drain_status("a").state) == ("ended", "draining")
@@ -178,7 +178,7 @@ def test_a_lease_that_ends_after_a_missed_beat_keeps_its_room_until_the_next(fle
 def test_a_list_cannot_end_what_another_runtime_may_still_be_starting(fleet):
     fleet.place(Workload("booting"))
     fleet.drain("a", deadline=0)
-    fleet.heartbeat("a", workloads=[], seen=fleet.last_change)
+    fleet.heartbeat("a", workloads=[], seen=fleet.last_change())
     assert fleet.placement("booting").state == "stopping"
 
 

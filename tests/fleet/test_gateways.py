@@ -15,7 +15,7 @@ def fleet(clock):
 
 def beat(fleet, seen=None, **in_flight):
     traffic = [Traffic("w", node, count) for node, count in in_flight.items()]
-    seen = fleet.last_change if seen is None else seen
+    seen = fleet.last_change() if seen is None else seen
     return [
         each.node
         for each in fleet.gateway_heartbeat("g", "chat", traffic=traffic, seen=seen).workers
@@ -66,7 +66,7 @@ def test_a_replacement_that_runs_is_kept_while_the_gateways_are_awaited(fleet, s
 
 @pytest.mark.parametrize(
     "settle",
-    [beat, lambda fleet: fleet.sign_off("g"), lambda fleet: fleet.fence_gateway("g")],
+    [beat, lambda fleet: fleet.sign_off_gateway("g"), lambda fleet: fleet.fence_gateway("g")],
 )
 def test_a_silent_gateway_blocks_even_after_the_workload_and_a_restart(fleet, clock, settle):
     beat(fleet)
@@ -75,7 +75,7 @@ def test_a_silent_gateway_blocks_even_after_the_workload_and_a_restart(fleet, cl
     clock.now += 11
     restarted = Fleet(clock=clock)
     last = {getattr(each.value, "name", "w"): each.value for each in fleet.changes()}
-    restore(state_of(restarted), last.values(), fleet.last_change)
+    restore(state_of(restarted), last.values(), fleet.last_change())
     for each in (fleet, restarted):
         assert why(each) == ["is silent; fence it if it is off"]
         assert each.drain("b").state == "drained"
@@ -87,11 +87,11 @@ def test_a_report_that_arrives_late_frees_nothing(fleet):
     beat(fleet)
     fleet.pause("w")
     beat(fleet, a=0)
-    made_at = fleet.last_change  # of a report with no traffic, which is held up
+    made_at = fleet.last_change()  # of a report with no traffic, which is held up
     fleet.resume("w")
     assert beat(fleet, seen=made_at) == ["a"]
     fleet.drain("a")
-    for seen in (made_at, fleet.last_change + 99):
+    for seen in (made_at, fleet.last_change() + 99):
         beat(fleet, seen=seen)
         assert why(fleet)
 
@@ -109,7 +109,7 @@ def test_a_fence_is_recorded_and_does_not_outlast_the_truth(fleet):
 
 def test_steady_reports_write_nothing(fleet):
     beat(fleet)
-    before = fleet.last_change
+    before = fleet.last_change()
     for count in range(3):
         beat(fleet, a=count)
-    assert (fleet.last_change, fleet.service("chat").workers[0].in_flight) == (before, 2)
+    assert (fleet.last_change(), fleet.service("chat").workers[0].in_flight) == (before, 2)

@@ -104,7 +104,7 @@ def test_each_tenants_nodes_are_a_pool_of_their_own(clock):
 def test_a_report_settles_what_was_lost_and_shows_orphans(clock):
     fleet = running_fleet(clock, 1, agent="lists")
     fleet.adopt(Workload("asleep"), "n0", state="paused")
-    seen = fleet.last_change
+    seen = fleet.last_change()
     fleet.place(Workload("newer"))
     fleet.confirm("newer")
     wait(fleet, clock, 120)
@@ -124,11 +124,11 @@ def test_a_report_with_a_number_from_the_future_ends_nothing(clock):
 
 def test_a_heartbeat_that_changes_little_leaves_no_record(clock):
     fleet = running_fleet(clock, 1)
-    before = fleet.last_change
+    before = fleet.last_change()
     fleet.heartbeat("n0", used={"memory": "100Mi"})
-    assert (fleet.last_change, fleet.node("n0").untracked) == (before, {"memory": 100 * 2**20})
+    assert (fleet.last_change(), fleet.node("n0").untracked) == (before, {"memory": 100 * 2**20})
     fleet.heartbeat("n0", used={"memory": "1Gi"})
-    assert fleet.last_change == before + 1
+    assert fleet.last_change() == before + 1
 
 
 def test_nodes_that_are_down_already_do_not_dilute_the_brake(clock):

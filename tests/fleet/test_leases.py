@@ -54,7 +54,7 @@ def test_an_ended_workload_is_kept_for_a_while(fleet, clock):
 def test_where_an_agent_runs_it_only_the_agent_frees_the_room(fleet, clock, ending):
     fleet.put_node(Node("n", cpu=4, agent="runs"))
     handle = f"moorage-{fleet.place(Workload('w', cpu=4, ttl=5)).id}"
-    seen = fleet.heartbeat("n", workloads=[handle], seen=fleet.last_change).last_change
+    seen = fleet.heartbeat("n", workloads=[handle], seen=fleet.last_change()).last_change
     assert fleet.placement("w").state == "running"
     if ending == "released":
         fleet.release("w")

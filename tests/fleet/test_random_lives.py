@@ -41,7 +41,7 @@ def act(fleet, rng, clock, step):
         there = [f"moorage-{p.id}" for p in placements if p.node == name and rng.random() < 0.8]
         listing = None if fleet.node(name).agent == "none" else there
         used = {"memory": rng.choice((0, "40Gi"))}
-        fleet.heartbeat(name, workloads=listing, seen=fleet.last_change, used=used)
+        fleet.heartbeat(name, workloads=listing, seen=fleet.last_change(), used=used)
     elif roll < 0.92:
         clock.now += rng.choice((1, 4, 15))
         fleet.tick()
@@ -76,7 +76,7 @@ def reloaded(fleet, clock):
         if change.cause == "removed" or getattr(value, "finished", False):
             del last[key]
     copy = Fleet(clock=clock, profile=state_of(fleet).engine.profile.name)
-    restore(state_of(copy), last.values(), fleet.last_change)
+    restore(state_of(copy), last.values(), fleet.last_change())
     return copy
 
 

@@ -35,7 +35,7 @@ def test_a_word_counts_only_if_it_is_recent_and_of_this_hold(clock):
     fleet = Fleet([Node("a", slurm="n1")], clock=clock)
 
     def confirm(name="n1"):
-        state_of(fleet).words["slurm"] = {"a": Word(name, clock(), fleet.last_change, ())}
+        state_of(fleet).words["slurm"] = {"a": Word(name, clock(), fleet.last_change(), ())}
         return fleet.drain_status("a").state
 
     confirm()

@@ -85,7 +85,7 @@ def test_what_waits_is_published_by_shape():
     fleet = Fleet([Node("n", cpu=1)])
     for i in range(3):
         fleet.place(waiter(f"w{i}", cpu=2 + i // 2, labels={"job": i}))
-    assert [(d.example.resources, d.count, d.refusal.retryable) for d in fleet.waiting()] == [
+    assert [(d.example.resources, d.count, d.refusal.retryable) for d in fleet.queue()] == [
         ({"cpu": 2000}, 2, False),
         ({"cpu": 3000}, 1, False),
     ]

@@ -72,7 +72,7 @@ def test_a_full_model_holds_up_no_other_and_a_wait_is_bounded(workers, gateway, 
     listed = file(
         "w.yaml", f"- {{url: {slow.url}, models: s, cap: 1}}\n- {{url: {quick.url}, models: q}}"
     )
-    started = gateway([], "--workers", listed, "--queue-timeout", "1s")
+    started = gateway([], "--workers-file", listed, "--queue-timeout", "1s")
     with started.send(request("POST", CHAT, body=b'{"model": "s"}')):
         eventually(lambda: slow.seen)
         waiter = started.send(request("POST", CHAT, body=b'{"model": "s"}'))

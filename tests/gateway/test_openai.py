@@ -35,7 +35,7 @@ def client(workers, gateway, file):
         each.act = repeat_after_me
     listed = file("w.json", json.dumps([{"url": each.url, "models": ["m"]} for each in behind]))
     started = gateway(
-        [], "--workers", listed, "--keys", file("keys", "sk-1"), "--policy", "prefix-aware"
+        [], "--workers-file", listed, "--keys", file("keys", "sk-1"), "--policy", "prefix-aware"
     )
     started.http.headers["x-api-key"] = "sk-1"
     http = openai.DefaultHttpxClient(trust_env=False)

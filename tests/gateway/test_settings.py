@@ -15,7 +15,7 @@ def test_requests_go_by_model_and_the_list_of_models_is_merged(workers, gateway,
     a, b, c = workers(3)
     listed = [{"url": a.url, "name": "é a", "models": ["x", "y"]}, {"url": b.url, "models": "y, z"}]
     path = file("w.json", json.dumps(listed))
-    started = gateway([], "--workers", path)
+    started = gateway([], "--workers-file", path)
 
     def ask(**request):
         answer = started.http.post(CHAT, **request)
@@ -45,7 +45,7 @@ def test_a_reload_keeps_streams_and_a_bad_file_changes_nothing(workers, gateway,
     old, new = workers(2)
     old.holds(STREAM, END)
     path = file("w.yaml", f"workers:\n  - url: {old.url}\n")
-    started = gateway([], "--workers", path)
+    started = gateway([], "--workers-file", path)
     stream = started.send(request())
     read_until(stream, b"\r\n\r\n")
     path.write_text(f"workers:\n  - url: {new.url}\n")
@@ -63,7 +63,7 @@ def test_a_checked_key_is_not_passed_on_and_is_in_no_log(workers, gateway, file)
     plain, keyed = workers(2)
     keys = file("keys", "# ours\r\nsk-one  # ada\r\n\r\nsk-two\r\n")
     listed = file("w.yaml", f"- {plain.url}\n- {{url: {keyed.url}, key: sk-worker}}")
-    started = gateway([], "--workers", listed, "--keys", keys, "--access-log")
+    started = gateway([], "--workers-file", listed, "--keys", keys, "--access-log")
     for headers in ({}, {"authorization": "Bearer ada"}, {"x-api-key": ""}):
         statuses = [
             started.http.get(p, headers=headers).status_code
@@ -111,7 +111,7 @@ def test_device_aware_sends_known_images_back_to_their_worker(workers, gateway, 
     listed = file(
         "w.yaml", f"- {{url: {cpu.url}, device: cpu, name: c}}\n- {{url: {gpu.url}, name: g}}"
     )
-    started = gateway([], "--workers", listed, "--policy", "device-aware")
+    started = gateway([], "--workers-file", listed, "--policy", "device-aware")
 
     def ask(*urls, **headers):
         chat = {"messages": [{"content": "hi"}, {"content": [*map(image, urls)]}]}
@@ -147,7 +147,7 @@ def test_an_inline_image_counts_as_a_few_bytes_of_prompt():
         ("--worker http://w.test --cap 0", "--cap"),
         ("--worker http://w.test --stream-timeout soon", "--stream-timeout"),
         ("--worker http://w.test --tls-cert missing.pem", "both"),
-        ("--workers missing.yaml", "missing.yaml: cannot be read"),
+        ("--workers-file missing.yaml", "missing.yaml: cannot be read"),
         ("--worker http://w.test --keys missing", "missing: cannot be read"),
     ],
 )

@@ -72,7 +72,7 @@ def random_fleet(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_plans_are_valid_change_nothing_and_respect_their_bound(seed):
     fleet = random_fleet(seed)
-    before, clock = fleet.last_change, itertools.count()
+    before, clock = fleet.last_change(), itertools.count()
     for is_late in (never, lambda: next(clock) > seed):
         plan = consolidating.plan(fleet, is_late)
         assert plan.lower_bound <= plan.result == in_use(replayed(fleet, plan)) <= plan.before
@@ -83,7 +83,7 @@ def test_plans_are_valid_change_nothing_and_respect_their_bound(seed):
     assert plan.lower_bound <= len(plan.steps)
     lost = losing.plan(fleet, selector("zone=1"), never)
     assert lost.lower_bound <= lost.result == len(lost.outcomes)
-    assert fleet.last_change == before
+    assert fleet.last_change() == before
 
 
 def test_the_emptiest_nodes_are_emptied_onto_those_that_must_stay():
@@ -150,7 +150,7 @@ def test_a_move_books_the_replacement_first_and_waits_for_the_gateways():
 
     def beat(*workers):
         traffic = [Traffic(each, "a", 1) for each in workers]
-        return fleet.gateway_heartbeat("g", "s", traffic=traffic, seen=fleet.last_change).workers
+        return fleet.gateway_heartbeat("g", "s", traffic=traffic, seen=fleet.last_change()).workers
 
     beat()
     new = fleet.confirm(fleet.move("w", "b").workload)

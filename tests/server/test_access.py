@@ -13,12 +13,12 @@ ROLES = ("admin", "read-only", "tenant", "gateway", "node", "join")
 
 # Written out apart from the server's own table. An administrator may call all but `join`.
 READS = """peek explain rank capacity placement placements node nodes assignments drain_status pick
-    waiting summary tenants changes service services gateways overview"""
+    queue summary tenants changes service services gateways overview"""
 ALLOWED = {
     "read-only": f"{READS} stranded rollouts snapshot",
     "tenant": f"""{READS} place place_all confirm renew pause resume stop release put_node remove_node
         report heartbeat drain undrain create_token tokens revoke_token""",
-    "gateway": "service gateway_heartbeat sign_off",
+    "gateway": "service gateway_heartbeat sign_off_gateway",
     "node": "join heartbeat assignments",
     "join": "join",
 }

@@ -79,10 +79,10 @@ def test_a_client_and_a_library_fleet_give_the_same_answers(serve, db):
         lambda f: f.heartbeat("b", workloads=["old"]),
         lambda f: f.heartbeat("b", used={"cpus": 1}),
         lambda f: (f.drain("a", reason="why"), f.drain_status("a"), f.pick(2), f.stranded([big])),
-        lambda f: (f.roll(["b"], owner="o"), f.rollouts(), f.cancel_roll("o"), f.undrain("a")),
+        lambda f: (f.roll(["b"], owner="o"), f.rollouts(), f.cancel_rollout("o"), f.undrain("a")),
         lambda f: f.remove_node("a"),
-        lambda f: (f.stop("big"), f.placements(), f.tenants(), f.summary(), f.waiting()),
-        lambda f: (f.release("nosuch"), f.release_brake(), f.forgive_silence(), f.changes(2)),
+        lambda f: (f.stop("big"), f.placements(), f.tenants(), f.summary(), f.queue()),
+        lambda f: (f.release("nosuch"), f.release_brake(), f.changes(2)),
     ]
 
     def outcome(step, fleet):
@@ -119,7 +119,7 @@ def test_everything_is_there_after_a_restart(serve, db):
             admin.changes(0),
             admin.placement("gone"),
             admin.rank(Workload("w")),
-            tenant.waiting(),
+            tenant.queue(),
         )
 
     before = everything()
@@ -235,7 +235,7 @@ def test_metrics_and_logs_are_machine_readable_and_hold_no_token(serve):
         == samples["moorage_request_seconds_count", "PUT /v1/nodes/{name}", "201"]
         == 1
     )
-    assert samples["moorage_allocatable", "cpu"] == 2_000
+    assert samples["moorage_allocatable", "cpu"] == 2
     log = server.log.read_text()
     assert "/v1/nodes/n" in [json.loads(line).get("path") for line in log.splitlines()]
     assert ADMIN not in log

@@ -278,7 +278,7 @@ class Simulation:
     def settle(self):
         """With no more faults, every drain ends. Once they are lifted, so does the queue."""
         self.messages.clear()
-        self.call("cancel_roll", "roll")
+        self.call("cancel_rollout", "roll")
         for name in ("n0", "n5"):
             self.call("drain", name)
         fleet = self.server.fleet

@@ -91,7 +91,7 @@ def explain(asked: Asked) -> None:
     answers = [(workload, fleet.explain(workload)) for workload in workloads]
     answers += filter(None, (_refused_gang(fleet, gang) for gang in gangs))
     if as_json:
-        display.print_json({"explanations": [_explanation_json(*each) for each in answers]})
+        display.print_json({"explanations": [explanation_json(*each) for each in answers]})
     else:
         for index, (workload, explanation) in enumerate(answers):
             if index:
@@ -116,7 +116,7 @@ def _refused_gang(fleet: Fleet, gang: list[Workload]) -> tuple[Workload, Explana
     return None
 
 
-def _explanation_json(workload: Workload, explanation: Explanation) -> dict[str, Any]:
+def explanation_json(workload: Workload, explanation: Explanation) -> dict[str, Any]:
     placement, refusal = explanation.placement, explanation.refusal
     return {
         **_subject_json(workload),

@@ -65,8 +65,9 @@ def undrain(
     force: Annotated[bool, Option("--force", help="Lift every owner's hold.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Lift a hold."""
+    """Lift a hold. Exit 1 if the node has only others' holds."""
     with remote.client() as client:
+        before = client.drain_status(name).holds
         status = client.undrain(name, owner=owner, force=force)
     if as_json:
         remote.print_json(status)
@@ -75,6 +76,7 @@ def undrain(
         display.say(
             f"{status.node} is still held by {others}" if others else f"{status.node} has no hold"
         )
+    raise typer.Exit(int(bool(before) and status.holds == before))
 
 
 def patience_of(wait: bool, timeout: str | None) -> float:
@@ -175,7 +177,7 @@ def roll(
             if not names:
                 raise InvalidInput("matches no node", ("--selector",))
         if cancel:
-            found = [client.cancel_roll(owner)]
+            found = [client.cancel_rollout(owner)]
         elif names:
             found = [
                 client.roll(names, owner=owner, reason=reason, max_unavailable=max_unavailable)

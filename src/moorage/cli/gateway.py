@@ -33,7 +33,9 @@ def gateway(
         str | None, _option("NAME", f"{', '.join(POLICIES)}.", _DEFAULT.policy)
     ] = None,
     worker: Annotated[list[str] | None, _option("URL", "A worker. Repeat it.")] = None,
-    workers: Annotated[Path | None, _option("FILE", "Workers; read again when it changes.")] = None,
+    workers_file: Annotated[
+        Path | None, _option("FILE", "Workers; read again when it changes.")
+    ] = None,
     service: Annotated[str | None, _option("NAME", "Follow a service on MOORAGE_URL.")] = None,
     tenant: remote.TenantName = None,
     name: Annotated[str | None, _option("NAME", "On the server; one process at a time.")] = None,

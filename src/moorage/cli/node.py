@@ -10,7 +10,7 @@ from typer import Argument, Option
 from moorage.cli import display, drain, options, remote
 from moorage.formats.fleet_file import FleetFile
 from moorage.model import node as nodes
-from moorage.model.errors import InvalidInput
+from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.node import Node, parts_of
 from moorage.model.quantities import describe
 
@@ -150,7 +150,9 @@ def fence(name: Name, as_json: options.AsJson = False) -> None:
 def release_brake(tenant: remote.TenantName = None) -> None:
     """Say that a pool's mass silence is real."""
     with remote.client() as client:
-        client.release_brake(tenant)
+        if tenant not in client.summary().braked:
+            raise Conflict("that pool is not in mass silence, so nothing was changed")
+        client.release_brake(tenant=tenant)
     display.say("the pool's unresponsive nodes are down")
 
 

@@ -8,11 +8,10 @@ import typer
 from typer import Argument, Option
 
 from moorage.cli import ask, display, options, remote
+from moorage.cli.drain import patience_of
 from moorage.cli.place import Refused, print_refused, refused_members
 from moorage.formats.workloads_file import open_workloads
-from moorage.model import life
 from moorage.model.errors import InvalidInput, Unplaceable
-from moorage.model.fields import optional
 from moorage.model.records import Placement
 from moorage.model.workload import Workload, shape_of
 
@@ -32,7 +31,10 @@ def place(
     memory: options.Memory = None,
     disk: options.Disk = None,
     gpu: options.Gpu = None,
+    gpu_memory: Annotated[str | None, Option(help="In place of --gpu, such as 20Gi.")] = None,
     selector: options.Selector = None,
+    service: Annotated[str | None, Option(help="Gateways of this service route to it.")] = None,
+    port: Annotated[int | None, Option(help="Where it serves.")] = None,
     label: options.Pairs = None,
     metadata: options.Pairs = None,
     ttl: Annotated[
@@ -55,7 +57,10 @@ def place(
         memory=memory,
         disk=disk,
         gpu=gpu,
+        gpu_memory=gpu_memory,
         selector=selector,
+        service=service,
+        port=port,
         ttl=ttl,
         time_limit=time_limit,
         priority=priority,
@@ -70,9 +75,11 @@ def place(
         gangs = [[Workload(name, **given)]]
     elif file is not None and not (name or given):
         gangs = [job.workloads for job in open_workloads(file).jobs()]
+        if wait:
+            gangs = [g if len(g) > 1 else [_willing_to_wait(g[0])] for g in gangs]
     else:
         raise InvalidInput("give either a name with options such as --cpu 2, or --file alone")
-    patience = optional("--timeout", life.duration, timeout)
+    patience = patience_of(wait, timeout)
     placed: list[Placement] = []
     refused: list[Refused] = []
     with remote.client() as client:
@@ -89,6 +96,12 @@ def place(
         _print(placed, everything=False)
         print_refused(refused, everything=False)
     raise typer.Exit(int(bool(refused) or (wait and any(each.node is None for each in placed))))
+
+
+def _willing_to_wait(workload: Workload) -> Workload:
+    described = workload.to_dict()
+    described["wait"] = True
+    return Workload(**described)
 
 
 def _print(placements: Sequence[Placement], everything: bool) -> None:
@@ -173,7 +186,7 @@ def explain(
     with remote.client() as client:
         explanation = client.explain(workload)
     if as_json:
-        remote.print_json(explanation)
+        display.print_json({"explanations": [ask.explanation_json(workload, explanation)]})
     else:
         ask.print_explanation(workload, explanation, everything)
     raise typer.Exit(int(explanation.refusal is not None))
@@ -187,9 +200,9 @@ def queue(
 ) -> None:
     """Show what waits, by shape, and why."""
     with remote.client() as client:
-        demand = client.waiting(tenant=tenant)
+        demand = client.queue(tenant=tenant)
     if as_json:
-        return remote.print_json({"waiting": demand})
+        return remote.print_json({"queue": demand})
     shown, hidden = display.head(demand, everything)
     rows = (
         [

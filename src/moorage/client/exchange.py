@@ -17,6 +17,7 @@ from moorage.client import saved_tokens
 from moorage.fleet.changes import Change, HistoryGone
 from moorage.formats import wire
 from moorage.formats.bodies import Problem
+from moorage.model import fields, life
 from moorage.model.errors import (
     Conflict,
     Denied,
@@ -77,7 +78,8 @@ class Servers:
             self.token.isascii() and self.token.strip().isprintable()
         ):
             raise InvalidInput("has characters that no token has", ("token",))
-        self.timeout, self.retry_for = timeout, retry_for
+        self.timeout = fields.field("timeout", life.duration, timeout)
+        self.retry_for = fields.field("retry_for", life.patience, retry_for)
         self.current = 0
         self.options: dict[str, Any] = {
             "verify": self._trust(ca or os.environ.get("MOORAGE_CA")),

@@ -17,7 +17,7 @@ from moorage.fleet.changes import Change, Value
 from moorage.fleet.fleet import Fleet
 from moorage.formats import wire
 from moorage.formats.bodies import Count, NodeInfo, Page, Snapshot, addressable
-from moorage.model import fields, selectors
+from moorage.model import fields, life, selectors
 from moorage.model.access import Role, Token, digest
 from moorage.model.drains import DrainStatus, Rollout
 from moorage.model.errors import Unavailable
@@ -172,8 +172,10 @@ def release(
     return wire.decode(answer, Placement) if answer else None
 
 
-def wait(name: str, *, tenant: str | None = None, timeout: float | None = None) -> Steps[Placement]:
-    end = math.inf if timeout is None else time.monotonic() + timeout
+def wait(
+    name: str, *, tenant: str | None = None, timeout: Duration | None = None
+) -> Steps[Placement]:
+    end = time.monotonic() + fields.field("timeout", life.patience, timeout)
     while True:
         seconds = math.ceil(min(max(end - time.monotonic(), 0), LONGEST_POLL))
         path = _path("workloads/{}", name)
@@ -250,12 +252,8 @@ def fence(name: str) -> Steps[NodeInfo]:
     return _ask(NodeInfo, "POST", _path("nodes/{}/fence", name))
 
 
-def release_brake(tenant: str | None = None) -> Steps[None]:
+def release_brake(*, tenant: str | None = None) -> Steps[None]:
     return _tell("DELETE", _path("brake"), tenant=tenant)
-
-
-def forgive_silence() -> Steps[None]:
-    return _tell("POST", _path("grace"))
 
 
 # Drains
@@ -291,7 +289,7 @@ def roll(
     return _ask(Rollout, "PUT", _path("rollouts/{}", owner), body)
 
 
-def cancel_roll(owner: str) -> Steps[Rollout]:
+def cancel_rollout(owner: str) -> Steps[Rollout]:
     return _ask(Rollout, "DELETE", _path("rollouts/{}", owner))
 
 
@@ -323,7 +321,7 @@ def gateway_heartbeat(
     return _ask(Service, "PUT", _path("gateways/{}", name), body, tenant=tenant)
 
 
-def sign_off(name: str, *, tenant: str | None = None, instance: str = "") -> Steps[None]:
+def sign_off_gateway(name: str, *, tenant: str | None = None, instance: str = "") -> Steps[None]:
     return _tell("DELETE", _path("gateways/{}", name), tenant=tenant, instance=instance or None)
 
 
@@ -402,7 +400,7 @@ def rollouts() -> Steps[list[Rollout]]:
     return _all(Page[Rollout], _path("rollouts"))
 
 
-def waiting(*, tenant: str | None = None) -> Steps[list[Demand]]:
+def queue(*, tenant: str | None = None) -> Steps[list[Demand]]:
     return _ask(list[Demand], "GET", _path("queue"), tenant=tenant)
 
 

@@ -18,7 +18,9 @@ def adopt(
 ) -> Placement:
     shape, book = shape_of(workload), state.node(node)
     condition = field("state", fields.choice, given, ON_A_NODE, "state")
-    if key_of(workload) in state.placements:
+    if first := state.placements.get(key_of(workload)):
+        if (first.request, first.node, first.state) == (workload, node, condition):
+            return first
         raise Conflict(f"{quote(workload.name)} is already placed; use another name")
     if shape.node not in (None, node):
         raise InvalidInput(f"pins it to {shape.node}, and it is on {node}", ("node",))
@@ -39,11 +41,11 @@ def adopt(
         devices,
         each,
         condition,
-        cause=None if live else "stopped",
+        cause=None if live else "asked",
         expires_at=now + life.ttl if life.ttl and live else None,
         deadline=now + life.time_limit if life.time_limit and started else None,
         was="running" if condition == "lost" else None,
-        booked_by=id,
+        booked_change=id,
     )
     state.engine.columns.track(shape.request)
     state.charge(placement)

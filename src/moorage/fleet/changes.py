@@ -17,14 +17,23 @@ Value = Placement | NodeState | Tenant | Rollout | Gateway
 class Change(Struct, frozen=True, gc=False):
     """The whole new `value` of one workload, node, tenant, rolling drain or gateway, and its `cause`.
 
-    Keeping the last value of each is enough to follow a fleet. A workload is gone when its state is
-    `ended`, a node when the cause is `removed`, a rolling drain when it is `finished`, and a gateway
-    when the cause is `signed_off` or `fenced`.
+    Keeping the last value of each, until it is `gone`, is enough to follow a fleet.
     """
 
     number: int
     cause: str
     value: Value
+
+    @property
+    def gone(self) -> bool:
+        match self.value:
+            case Placement():
+                return self.value.state == "ended"
+            case Rollout():
+                return self.value.finished
+            case Gateway():
+                return self.cause in ("signed_off", "fenced")
+        return self.cause == "removed"
 
 
 class HistoryGone(MoorageError):

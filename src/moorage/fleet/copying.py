@@ -24,4 +24,4 @@ def fleet_of(values: Iterable[Value], last_change: int, settings: Mapping[str, A
 def copy_of(fleet: Fleet, strategy: str = "manual") -> Fleet:
     with state_of(fleet).lock:
         values: list[Value] = [*fleet.tenants(), *fleet.nodes(), *fleet.placements()]
-        return fleet_of(values, fleet.last_change, settings_of(fleet) | {"strategy": strategy})
+        return fleet_of(values, fleet.last_change(), settings_of(fleet) | {"strategy": strategy})

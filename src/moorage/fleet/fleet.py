@@ -1,6 +1,5 @@
 """`Fleet`: the one way in. Each method takes the lock, and hands over to one command."""
 
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
@@ -206,6 +205,7 @@ class Fleet:
 
         With `elsewhere`, one that its own node refuses gets a new placement on another.
         """
+        elsewhere = field("elsewhere", fields.flag, elsewhere)
         with self._command as state:
             return lifecycle.resume(state, state.placement(name, tenant, id), elsewhere)
 
@@ -250,10 +250,10 @@ class Fleet:
             return placement and lifecycle.release(state, placement, cause)
 
     def wait(
-        self, name: str, *, tenant: str | None = None, timeout: float | None = None
+        self, name: str, *, tenant: str | None = None, timeout: Duration | None = None
     ) -> Placement:
         """Block while a workload is queued, and tick meanwhile. It is still queued on a timeout."""
-        left = math.inf if timeout is None else timeout
+        left = field("timeout", life.patience, timeout)
         with self._lock:
             while (placement := self.placement(name, tenant=tenant)).state == "queued" and left > 0:
                 start = time.monotonic()
@@ -272,7 +272,7 @@ class Fleet:
     def remove_node(self, name: str, *, force: bool = False) -> None:
         """Remove a node that holds nothing. With `force`, its workloads end as failed."""
         with self._command as state:
-            nodes.remove(state, state.node(name), force)
+            nodes.remove(state, state.node(name), field("force", fields.flag, force))
 
     def report(
         self,
@@ -304,11 +304,7 @@ class Fleet:
             field("quota", quantities.amounts, quota),
         )
         with self._command as state:
-            if state.engine.tenants.get(tenant.name) != tenant:
-                state.engine.tenants[tenant.name] = tenant
-                state.journal.add("updated", tenant)
-                state.queue.reconsider(tenant.name)
-        return tenant
+            return state.record_tenant(tenant)
 
     # Health
 
@@ -346,10 +342,10 @@ class Fleet:
         with self._command as state:
             return health.fence(state, state.node(name), by)
 
-    def release_brake(self, tenant: str | None = None) -> None:
+    def release_brake(self, *, tenant: str | None = None) -> None:
         """Say that a pool's mass silence is real, so that its unresponsive nodes go down now."""
         with self._command as state:
-            health.release_brake(state, tenant)
+            health.release_brake(state, _tenant(tenant))
 
     def forgive_silence(self) -> None:
         """Give every node a fresh grace. Call it after you could not receive heartbeats."""
@@ -373,6 +369,7 @@ class Fleet:
 
     def undrain(self, name: str, *, owner: str = "admin", force: bool = False) -> DrainStatus:
         """Lift this owner's hold, or with `force` everyone's."""
+        owner, force = field("owner", fields.name, owner), field("force", fields.flag, force)
         with self._command as state:
             drains.undrain(state, state.node(name), owner, force)
             return drains.status(state, state.node(name))
@@ -389,22 +386,22 @@ class Fleet:
         count = field("count", fields.whole, count, 0, limits.NODES)
         among = field("selector", selectors.selector, selector)
         with self._lock:
-            return drains.pick(self._state, count, among, tenant)
+            return drains.pick(self._state, count, among, _tenant(tenant))
 
     def roll(
         self, nodes: Sequence[str], *, owner: str, reason: str = "", max_unavailable: int = 1
     ) -> Rollout:
         """Start a rolling drain. `undrain` each node as its owner, and a tick holds the next."""
-        names = field("nodes", fields.items, nodes, fields.name, limits.NODES)
+        names = field("nodes", fields.items, nodes, fields.name, limits.ROLLED)
         owner, reason = field("owner", fields.name, owner), field("reason", fields.text, reason)
         most = field("max_unavailable", fields.whole, max_unavailable, 1, limits.NODES)
         with self._command as state:
             return rollouts.start(state, names, owner, reason, most)
 
-    def cancel_roll(self, owner: str) -> Rollout:
+    def cancel_rollout(self, owner: str) -> Rollout:
         """End a rolling drain. The nodes that it holds stay held."""
         with self._command as state:
-            return rollouts.cancel(state, owner)
+            return rollouts.cancel(state, field("owner", fields.name, owner))
 
     # Services and gateways
 
@@ -415,6 +412,7 @@ class Fleet:
 
     def services(self, *, tenant: str | None = None) -> list[Service]:
         """Those with a workload on a node, of everyone or of one tenant."""
+        tenant = _tenant(tenant)
         with self._lock:
             keys = (key for key in self._state.members.of if tenant in (None, key[0]))
             return [gateways.service(self._state, key) for key in keys]
@@ -435,7 +433,7 @@ class Fleet:
         that answer, and each other on which it still has requests. Drains wait for those nodes.
         A second `instance` under one name is kept apart, as `NAME~INSTANCE`.
         """
-        key = optional("tenant", fields.name, tenant), field("name", fields.name, name)
+        key = _tenant(tenant), field("name", fields.name, name)
         service = field("service", fields.name, service)
         traffic = field("traffic", fields.items, traffic, services.traffic, 2 * limits.LISTED)
         seen = field("seen", fields.whole, seen, 0, limits.AMOUNT)
@@ -443,7 +441,7 @@ class Fleet:
         with self._command as state:
             return gateways.heartbeat(state, key, instance, service, traffic, seen)
 
-    def sign_off(self, name: str, *, tenant: str | None = None, instance: str = "") -> None:
+    def sign_off_gateway(self, name: str, *, tenant: str | None = None, instance: str = "") -> None:
         """Say, as a gateway, that it has stopped with nothing in flight."""
         with self._command as state:
             gateways.sign_off(state, key_from(name, tenant), instance)
@@ -455,6 +453,7 @@ class Fleet:
             return gateways.fence(state, key_from(name, tenant), by)
 
     def gateways(self, *, tenant: str | None = None) -> list[GatewayState]:
+        tenant = _tenant(tenant)
         with self._lock:
             own = (each for each in self._state.gateways.values() if tenant in (None, each.tenant))
             return [gateways.shown(self._state, each) for each in own]
@@ -490,8 +489,9 @@ class Fleet:
         with self._lock:
             return list(self._state.rollouts.values())
 
-    def waiting(self, *, tenant: str | None = None) -> list[Demand]:
+    def queue(self, *, tenant: str | None = None) -> list[Demand]:
         """What is queued, of everyone or of one tenant: the 1,000 commonest shapes, with why."""
+        tenant = _tenant(tenant)
         with self._lock:
             waiters = (each for each in self._state.queue if tenant in (None, each.tenant))
             return waiting.demand(self._state, waiters, 1_000)
@@ -499,18 +499,21 @@ class Fleet:
     def summary(self, *, tenant: str | None = None) -> Summary:
         """Counts by state, of the whole fleet or of one tenant's own part of it."""
         with self._lock:
-            return summary.summary(self._state, tenant)
+            return summary.summary(self._state, _tenant(tenant))
 
     def changes(self, after: int = 0) -> list[Change]:
         """The change records with a number above `after`. Raises `HistoryGone` if any is lost."""
         with self._lock:
             return self._state.journal.after(field("after", fields.whole, after, 0, limits.AMOUNT))
 
-    @property
     def last_change(self) -> int:
         """The number of the newest change record. Read it, then list, then follow `changes`."""
         with self._lock:
             return self._state.journal.last
+
+
+def _tenant(given: object) -> str | None:
+    return optional("tenant", fields.name, given)
 
 
 def state_of(fleet: Fleet) -> FleetState:

@@ -74,7 +74,7 @@ def heartbeat(
     workers = {each.worker for each in traffic} | {each.workload for each in answer.workers}
     reported, handed = {each.node for each in traffic}, {each.node for each in answer.workers}
     nodes = reported | handed
-    if old is not None and not old.told <= seen <= state.journal.last:
+    if old is not None and not old.told_change <= seen <= state.journal.last:
         nodes.update(old.nodes)
         workers.update(before.workers if before else ())
     state.gateways_heard[key] = replace(heard, workers=frozenset(workers))
@@ -84,7 +84,7 @@ def heartbeat(
             tenant=tenant,
             service=followed,
             nodes=tuple(sorted(nodes)),
-            told=state.next_id(),
+            told_change=state.next_id(),
             instance=instance,
         )
         state.journal.add("joined" if old is None else "reported", new)

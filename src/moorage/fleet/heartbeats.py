@@ -65,11 +65,11 @@ def _settle(
         orphans -= names
         there, under_way = not names.isdisjoint(listing), handle(placement) in starting
         unstarted = "reserved" in (placement.state, placement.was)
-        if there or under_way or (unstarted and placement.booked_by > seen):
+        if there or under_way or (unstarted and placement.booked_change > seen):
             placement = health.found(state, placement)
             if runs and there and not under_way and placement.state == "reserved":
                 lifecycle.confirm(state, placement)
-        elif placement.booked_by > seen:
+        elif placement.booked_change > seen:
             continue  # this list says nothing of it
         elif unstarted and not runs and placement.state != "lost" and placement.cause != "expired":
             continue  # another runtime may be starting it even now, and must say so itself

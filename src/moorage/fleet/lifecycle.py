@@ -61,7 +61,7 @@ def confirm(state: FleetState, old: Placement) -> Placement:
         old,
         "confirmed",
         state="running",
-        booked_by=state.next_id(),
+        booked_change=state.next_id(),
         expires_at=life.ttl and now + life.ttl,
         deadline=old.deadline or (life.time_limit and now + life.time_limit),
     )
@@ -127,16 +127,22 @@ def _move(state: FleetState, old: Placement) -> Placement:
     to_start = state.engine.book_of(new).agent == "runs"
     id = state.next_id()
     new = structs.replace(
-        new, id=id, booked_by=id, state="reserved" if to_start else "running", deadline=old.deadline
+        new,
+        id=id,
+        booked_change=id,
+        state="reserved" if to_start else "running",
+        deadline=old.deadline,
     )
     state.charge(new)
     return placing.commit(state, new, "resumed")
 
 
 def stop(state: FleetState, old: Placement) -> Placement:
+    if old.state == "ended" and old.node is None:  # it was queued, and this is a repeat
+        return old
     _require("stop", old)
     return (
-        end(state, old, "released") if old.state == "queued" else ask_to_stop(state, old, "stopped")
+        end(state, old, "released") if old.state == "queued" else ask_to_stop(state, old, "asked")
     )
 
 
@@ -147,7 +153,7 @@ def ask_to_stop(state: FleetState, old: Placement, cause: str) -> Placement:
     new = change(
         state,
         old,
-        "stopped",
+        "stopping",
         state="stopping",
         cause=cause,
         was="reserved" if "reserved" in (old.state, old.was) else None,

@@ -82,9 +82,8 @@ def report(state: FleetState, book: Book, news: Report) -> NodeState:
 
 
 def _record(state: FleetState, book: Book, before: NodeState | None, cause: str) -> NodeState:
-    return (
-        before if before is not None and before == book.state() else state.record_node(book, cause)
-    )
+    after = book.state()
+    return after if after == before else state.record_node(book, cause, after)
 
 
 def _names(book: Book, most: int = 20) -> str:

@@ -39,7 +39,8 @@ def advance(state: FleetState, rollout: Rollout) -> Rollout:
         if has_turn and len(held) < rollout.max_unavailable and len(book.holds) < limits.ITEMS:
             out += not _is_out(book)
             held.append(book.name)
-            drains.drain(state, book, Hold(rollout.owner, rollout.reason))
+            if not _has_hold(book, rollout.owner):
+                drains.drain(state, book, Hold(rollout.owner, rollout.reason))
         else:
             pending.append(book.name)
     return _record(
@@ -49,7 +50,9 @@ def advance(state: FleetState, rollout: Rollout) -> Rollout:
 
 def cancel(state: FleetState, owner: str) -> Rollout:
     """Hold no more nodes. Those that are held stay so: work on them may be under way."""
-    return _record(state, structs.replace(find(state, owner), pending=(), held=()), "cancelled")
+    left = structs.replace(find(state, owner), pending=())
+    _record(state, structs.replace(left, held=()), "cancelled")
+    return left
 
 
 def find(state: FleetState, owner: str) -> Rollout:

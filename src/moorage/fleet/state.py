@@ -19,6 +19,7 @@ from moorage.model.errors import NotFound, Superseded
 from moorage.model.fields import quote
 from moorage.model.records import NodeState, Placement
 from moorage.model.services import Gateway, Traffic
+from moorage.model.tenant import Tenant
 from moorage.model.workload import Key
 from moorage.placement.book import Book
 from moorage.placement.claim import Claim
@@ -180,8 +181,15 @@ class FleetState:
         if self.queue.with_rules:  # a waiter may be affine to it, or spread against it
             self.queue.wake(None, placement.tenant)
 
-    def record_node(self, book: Book, cause: str) -> NodeState:
-        after = book.state()
+    def record_tenant(self, tenant: Tenant) -> Tenant:
+        if self.engine.tenants.get(tenant.name) != tenant:
+            self.engine.tenants[tenant.name] = tenant
+            self.journal.add("updated", tenant)
+            self.queue.reconsider(tenant.name)
+        return tenant
+
+    def record_node(self, book: Book, cause: str, after: NodeState | None = None) -> NodeState:
+        after = after or book.state()
         self.told_untracked[book.name] = book.untracked
         self.journal.add(cause, after)
         if self.members.of:  # a hold or an address bears on the workers that are there

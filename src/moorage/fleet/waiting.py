@@ -38,7 +38,7 @@ def serve(state: FleetState) -> None:
             if placement is None:
                 slots = slots[~_ruled_out(state, slots, slot, waiter)]
                 continue
-            placement = structs.replace(placement, booked_by=state.next_id())
+            placement = structs.replace(placement, booked_change=state.next_id())
             state.charge(placement)
             placing.commit(state, placement, "placed")
             if heads.drop_those_gone(state):  # room that was set aside is open: start from the top

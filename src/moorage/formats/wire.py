@@ -41,6 +41,7 @@ class Event(msgspec.Struct):
     at: float
     kind: str
     cause: str
+    gone: bool
     value: msgspec.Raw
 
     def change(self) -> Change:

@@ -108,7 +108,7 @@ class Follower:
             async with asyncio.timeout(SIGN_OFF_SECONDS), self._client:
                 while self._seen:
                     try:
-                        return await self._client.sign_off(
+                        return await self._client.sign_off_gateway(
                             self._name, tenant=self._tenant, instance=self._instance
                         )
                     except Denied:

@@ -42,10 +42,10 @@ class _Gatherer(Collector):
         proxy = self._proxy
         yield GaugeMetricFamily(f"{_NAME}connections", "Of clients.", len(proxy.connections))
         yield GaugeMetricFamily(f"{_NAME}queued", "Requests that wait.", len(proxy.waiting.lane_of))
-        refusals = CounterMetricFamily(f"{_NAME}refusals", "Our own errors.", labels=["status"])
-        for status, count in sorted(proxy.refusals.items()):
-            refusals.add_metric([str(status)], count)
-        yield refusals
+        own_errors = CounterMetricFamily(f"{_NAME}own_errors", "Our own errors.", labels=["status"])
+        for status, count in sorted(proxy.own_errors.items()):
+            own_errors.add_metric([str(status)], count)
+        yield own_errors
         if proxy.settings.service:
             yield GaugeMetricFamily(
                 f"{_NAME}following", "1 if the server answers.", proxy.is_following

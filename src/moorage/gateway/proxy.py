@@ -30,7 +30,7 @@ class Proxy:
         self.backends = Backends(settings, self.router, trust, self.waiting.serve)
         self.keys: Keys | None = None
         self.connections: set[Connection] = set()
-        self.refusals: Counter[int] = Counter()
+        self.own_errors: Counter[int] = Counter()
         self.is_stopping = self.is_following = False
         self._complained: set[str] = set()
 
@@ -68,7 +68,7 @@ class Proxy:
 
     def answered(self, answer: Answer) -> None:
         if answer.status >= 400:
-            self.refusals[answer.status] += 1
+            self.own_errors[answer.status] += 1
 
     def rejected(self, client: Connection, answer: Answer) -> None:
         """Before there was a whole request."""

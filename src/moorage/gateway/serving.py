@@ -59,10 +59,10 @@ async def _run(
     if follower:
         await follower.start()
         keep(follower.run())
-    elif settings.workers:
+    elif settings.workers_file:
         keep(
             reloading.load(
-                settings.workers, lambda p: targets.from_file(p, settings), proxy.backends.set
+                settings.workers_file, lambda p: targets.from_file(p, settings), proxy.backends.set
             )
         )
     else:

@@ -23,7 +23,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     block_bytes: int = 256
 
     worker: tuple[str, ...] = ()
-    workers: Path | None = None
+    workers_file: Path | None = None
     service: str | None = None
     tenant: str | None = None
     name: str | None = None
@@ -74,7 +74,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "policy": lambda value: fields.choice(value, POLICIES, "policy"),
     "block_bytes": _whole(16, 2**20),
     "worker": tuple,
-    "workers": Path,
+    "workers_file": Path,
     "keys": Path,
     "cap": _whole(1),
     "cache_tokens": _whole(0),
@@ -97,8 +97,8 @@ def settings(flags: dict[str, Any]) -> Settings:
             for key, value in flags.items()
         }
     )
-    if sum(map(bool, (chosen.worker, chosen.workers, chosen.service))) != 1:
-        raise InvalidInput("give one of --worker URL, --workers FILE and --service NAME")
+    if sum(map(bool, (chosen.worker, chosen.workers_file, chosen.service))) != 1:
+        raise InvalidInput("give one of --worker URL, --workers-file FILE and --service NAME")
     if not chosen.service and (chosen.tenant or chosen.name):
         raise InvalidInput("--tenant and --name go with --service")
     return chosen

@@ -25,7 +25,7 @@ class Ledger:
         self._nodes: set[str] = set()
 
     def put_node(self, node: kube.Node) -> None:
-        name, before = node.metadata.name, self._fleet.last_change
+        name, before = node.metadata.name, self._fleet.last_change()
         try:
             self._fleet.put_node(translating.node(node))
         except InvalidInput as error:
@@ -36,7 +36,7 @@ class Ledger:
             self._nodes.add(name)
             for pod in self._bound.get(name, {}).values():
                 self._enter(pod)
-        if self._fleet.last_change != before:
+        if self._fleet.last_change() != before:
             self._eased()
 
     def remove_node(self, name: str) -> None:

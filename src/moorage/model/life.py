@@ -1,5 +1,6 @@
 """The fields of a workload that govern its life, and have no bearing on where it goes."""
 
+import math
 import re
 from typing import Any
 
@@ -62,6 +63,13 @@ def duration(value: object) -> float:
     if not 0 < seconds <= limits.SECONDS:
         raise InvalidInput(f"must be above 0, and at most {limits.SECONDS // 86_400:,}d")
     return seconds
+
+
+def patience(value: object) -> float:
+    """How long to wait. None is without end, and 0 is not at all."""
+    if value is None or value == math.inf:
+        return math.inf
+    return 0 if value in (0, "0") else duration(value)
 
 
 def moment(value: object) -> float:

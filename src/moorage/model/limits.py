@@ -18,6 +18,7 @@ AMOUNT = 2**53
 METADATA = 4_096  # characters of one value
 QUEUED = 100_000  # workloads of one tenant that wait
 LISTED = 10_000  # workloads in one heartbeat
+ROLLED = 1_000  # nodes of one rolling drain, each step of which is recorded with them all
 GATEWAYS = 1_000
 PRIORITY = 10_000  # either way from 0
 SECONDS = 3_650 * 86_400

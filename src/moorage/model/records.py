@@ -34,7 +34,7 @@ class Placement(Struct, frozen=True, gc=False):
     expires_at: float | None = None  # of its `ttl`
     deadline: float | None = None  # of its `time_limit`
     was: State | None = None  # before it was lost; or `reserved`, for one stopped before it ran
-    booked_by: int = 0  # the change that last put it on its node, or said that it runs there
+    booked_change: int = 0  # the change that last put it on its node, or said that it runs there
     replaces: str | None = None
     replaced_by: str | None = None
 

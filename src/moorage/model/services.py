@@ -38,13 +38,13 @@ class Traffic(Struct, frozen=True):
 
 
 class Gateway(Struct, frozen=True, kw_only=True):
-    """A gateway, and the `nodes` that it may be sending to, as of change `told`."""
+    """A gateway, and the `nodes` that it may be sending to, as of `told_change`."""
 
     name: str
     tenant: str | None
     service: str
     nodes: tuple[str, ...]
-    told: int
+    told_change: int
     instance: str = ""
     fenced_by: str | None = None
 

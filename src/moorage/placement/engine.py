@@ -147,7 +147,7 @@ class Engine:
             gpus,
             share,
             "reserved",
-            booked_by=id,
+            booked_change=id,
         )
 
     def pool(self, reach: Reach) -> Pool:

@@ -23,6 +23,9 @@ ADMIN: tuple[Role, ...] = ("admin",)
 OWNERS: tuple[Role, ...] = ("admin", "tenant")
 READERS: tuple[Role, ...] = ("admin", "tenant", "read-only")
 
+TENANT = {"tenant": str}  # the query by which an administrator names one
+MAX_WAIT = 60  # seconds of a long poll
+
 
 class Reply(NamedTuple):
     """For a route with more to say than a value and 200."""

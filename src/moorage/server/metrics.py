@@ -67,16 +67,16 @@ class Metrics(Collector):
         yield _gauge("drains", "Nodes with a hold.", "state", summary.drains)
         yield _gauge("workloads", "Workloads.", "state", summary.workloads)
         for name, totals in (("allocatable", summary.allocatable), ("charged", summary.charged)):
-            standard = {resource: totals.get(resource, 0) for resource in STANDARD}
-            yield _gauge(
-                name, "In millicores, bytes and thousandths of a GPU.", "resource", standard
-            )
+            standard = {
+                r: totals.get(r, 0) / (1_000 if r in ("cpu", "gpu") else 1) for r in STANDARD
+            }
+            yield _gauge(name, "In cores, bytes and devices.", "resource", standard)
         yield GaugeMetricFamily(
             "moorage_braked_pools", "Pools in mass silence.", len(summary.braked)
         )
 
 
-def _gauge(name: str, help: str, label: str, values: Mapping[str, int]) -> GaugeMetricFamily:
+def _gauge(name: str, help: str, label: str, values: Mapping[str, float]) -> GaugeMetricFamily:
     family = GaugeMetricFamily(f"moorage_{name}", help, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)

@@ -17,25 +17,24 @@ from moorage.store.base import Row, StoredEvent
 def stored(change: Change, now: float, keep_ended: float) -> tuple[Row, StoredEvent]:
     value, kind = change.value, wire.KIND_OF[type(change.value)]
     encoded = wire.encode(value)
-    position, expires, gone = 0, None, False
+    position, expires, gone = 0, None, change.gone
     match value:
         case Placement():
             # No name has a control character, so no two keys can be alike.
             key, tenant = f"{value.tenant or ''}\x1f{value.workload}", value.tenant
-            expires = now + keep_ended if value.state == "ended" else None
+            expires = now + keep_ended if gone else None
         case NodeState():
-            key, tenant, gone = value.name, value.node.tenant, change.cause == "removed"
+            key, tenant = value.name, value.node.tenant
             position = change.number if change.cause == "joined" else 0
         case Tenant():
             key = tenant = value.name
         case Rollout():
-            key, tenant, gone = value.owner, None, value.finished
+            key, tenant = value.owner, None
         case Gateway():
             key, tenant = f"{value.tenant or ''}\x1f{value.name}", value.tenant
-            gone = change.cause in ("signed_off", "fenced")
-    event = wire.Event(change.number, now, kind, change.cause, msgspec.Raw(encoded))
+    event = wire.Event(change.number, now, kind, change.cause, gone, msgspec.Raw(encoded))
     return (
-        Row(kind, key, position, expires, None if gone else encoded.decode()),
+        Row(kind, key, position, expires, None if gone and not expires else encoded.decode()),
         StoredEvent(change.number, tenant, wire.encode(event).decode()),
     )
 

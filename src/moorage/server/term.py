@@ -9,6 +9,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+import msgspec
+
 from moorage.fleet.changes import Value
 from moorage.fleet.fleet import Fleet, state_of
 from moorage.fleet.restoring import restore
@@ -17,7 +19,7 @@ from moorage.model.errors import Unavailable
 from moorage.server import replies, rows, tokens
 from moorage.server.feed import Feed
 from moorage.server.settings import Settings
-from moorage.store.base import Batch, Row, Snapshot
+from moorage.store.base import Batch, Row, Snapshot, StoreRefused
 
 # After this long with no commit, as when the process was frozen, another server may lead.
 TRUSTED_SECONDS = 2.0
@@ -48,7 +50,7 @@ class Term:
         while snapshot.rows:  # letting go of each as it is read halves the peak of memory
             row = snapshot.rows.pop()
             if row.kind in wire.KINDS:
-                values.append(wire.decode(row.value or "", wire.KINDS[row.kind]))
+                values.append(_decoded(row))
             elif row.kind in (tokens.KIND, replies.KIND):
                 values.append(row)
         for value in reversed(values):
@@ -122,3 +124,11 @@ class Term:
         for future in (*self._next, *(self._under_way or ())):
             if not future.done():
                 future.set_exception(Unavailable(self._failure))
+
+
+def _decoded(row: Row) -> Value:
+    try:
+        return wire.decode(row.value or "", wire.KINDS[row.kind])
+    except msgspec.DecodeError as error:
+        cause = f"the stored {row.kind} {row.key!r} cannot be read: {error}"
+        raise StoreRefused(f"{cause}; restore the store from a backup") from None

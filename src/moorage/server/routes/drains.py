@@ -5,9 +5,8 @@ from msgspec import structs
 from moorage.formats.bodies import NewHold, NewRollout, Page
 from moorage.model.drains import DrainStatus, Rollout
 from moorage.model.errors import Denied
-from moorage.server.calls import ADMIN, OWNERS, READERS, Call, route
+from moorage.server.calls import ADMIN, OWNERS, READERS, TENANT, Call, route
 from moorage.server.routes import paging
-from moorage.server.routes.workloads import TENANT
 
 
 def _owner(call: Call) -> str:
@@ -60,6 +59,6 @@ def rollouts(call: Call) -> Page[Rollout]:
 
 
 @route("DELETE /v1/rollouts/{owner}", ADMIN, Rollout)
-def cancel_roll(call: Call) -> Rollout:
+def cancel_rollout(call: Call) -> Rollout:
     """End a rolling drain. The nodes that it holds stay held."""
-    return call.fleet.cancel_roll(call.path["owner"])
+    return call.fleet.cancel_rollout(call.path["owner"])

@@ -15,10 +15,9 @@ from moorage.model.fields import field, quote
 from moorage.model.frozen import FrozenMap
 from moorage.model.node import Node, Sharing, parts_of
 from moorage.model.records import Assignments
-from moorage.server.calls import ADMIN, OWNERS, READERS, Call, Reply, route
+from moorage.server.calls import ADMIN, MAX_WAIT, OWNERS, READERS, TENANT, Call, Reply, route
 from moorage.server.feed import OnNode
 from moorage.server.routes import paging
-from moorage.server.routes.workloads import MAX_WAIT, TENANT
 from moorage.server.tokens import CREDENTIAL_SECONDS
 
 MOST_KINDS = 16
@@ -204,10 +203,4 @@ def fence(call: Call) -> NodeInfo:
 @route("DELETE /v1/brake", ADMIN, None, query=TENANT, statuses=(204,))
 def release_brake(call: Call) -> None:
     """Say that a pool's mass silence is real."""
-    call.fleet.release_brake(call.tenant)
-
-
-@route("POST /v1/grace", ADMIN, None, statuses=(204,))
-def forgive_silence(call: Call) -> None:
-    """Give every node a fresh grace."""
-    call.fleet.forgive_silence()
+    call.fleet.release_brake(tenant=call.tenant)

@@ -7,8 +7,8 @@ from moorage.fleet.questions import needs_rehearsal
 from moorage.formats.bodies import Count, Gang, Snapshot
 from moorage.model.records import Demand, Explanation, Placement, Ranked, Summary
 from moorage.model.workload import Workload
-from moorage.server.calls import READERS, Call, route
-from moorage.server.routes.workloads import TENANT, batch, described
+from moorage.server.calls import READERS, TENANT, Call, route
+from moorage.server.routes.workloads import batch, described
 
 MOST_REHEARSED = 2_000  # every other caller waits while copies are tried one by one
 
@@ -56,16 +56,18 @@ def stranded(call: Call) -> Count:
 
 
 @route("GET /v1/queue", READERS, list[Demand], query=TENANT)
-def waiting(call: Call) -> list[Demand]:
-    """What is queued, by shape, with why."""
-    return call.fleet.waiting(tenant=call.tenant)
+def queue(call: Call) -> list[Demand]:
+    """What is queued, by shape, with why: the 1,000 commonest."""
+    return call.fleet.queue(tenant=call.tenant)
 
 
 @route("GET /v1/snapshot", ("admin", "read-only"), Snapshot)
 def snapshot(call: Call) -> Snapshot:
     """All the nodes, workloads and tenants at one moment. Other calls wait while it is made."""
     fleet, settings = call.fleet, settings_of(call.fleet)
-    return Snapshot(fleet.last_change, settings, fleet.tenants(), fleet.nodes(), fleet.placements())
+    return Snapshot(
+        fleet.last_change(), settings, fleet.tenants(), fleet.nodes(), fleet.placements()
+    )
 
 
 @route("GET /v1/summary", READERS, Summary, query=TENANT)

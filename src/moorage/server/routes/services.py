@@ -7,10 +7,9 @@ from msgspec import structs
 
 from moorage.formats.bodies import GatewayHeartbeat, Page
 from moorage.model.services import Gateway, GatewayState, Service
-from moorage.server.calls import ADMIN, READERS, Call, route
+from moorage.server.calls import ADMIN, MAX_WAIT, READERS, TENANT, Call, route
 from moorage.server.feed import ANY
 from moorage.server.routes import paging
-from moorage.server.routes.workloads import MAX_WAIT, TENANT
 
 GATEWAYS = (*ADMIN, "gateway")
 
@@ -74,9 +73,9 @@ def gateway_heartbeat(call: Call) -> Service:
 @route(
     "DELETE /v1/gateways/{name}", GATEWAYS, None, query=TENANT | {"instance": str}, statuses=(204,)
 )
-def sign_off(call: Call) -> None:
+def sign_off_gateway(call: Call) -> None:
     """A gateway's own word that it has stopped, with nothing in flight."""
-    call.fleet.sign_off(
+    call.fleet.sign_off_gateway(
         call.path["name"], tenant=call.tenant, instance=call.query.get("instance", "")
     )
 

@@ -13,13 +13,11 @@ from moorage.model.errors import Conflict, InvalidInput, Superseded
 from moorage.model.frozen import shared
 from moorage.model.records import Placement, State
 from moorage.model.workload import Workload, assemble, key_of, shape_of
-from moorage.server.calls import ADMIN, OWNERS, READERS, Call, Reply, route
+from moorage.server.calls import ADMIN, MAX_WAIT, OWNERS, READERS, TENANT, Call, Reply, route
 from moorage.server.routes import paging
 
 MAX_BATCH = 1_000
-MAX_WAIT = 60
 
-TENANT = {"tenant": str}
 ONE: dict[str, Any] = {"query": TENANT, "if_match": True}
 
 
@@ -65,7 +63,7 @@ def place(call: Call) -> Reply:
 @route("POST /v1/gangs", OWNERS, list[Placement], body=Gang, query=TENANT, statuses=(200, 201))
 def place_all(call: Call) -> Reply:
     """Place a gang, whole or not at all."""
-    before = call.fleet.last_change
+    before = call.fleet.last_change()
     placements = call.fleet.place_all(batch(call))
     return Reply(placements, 201 if any(each.id > before for each in placements) else 200)
 
@@ -84,7 +82,8 @@ def adopt(call: Call) -> Reply:
     workload, node = owned(call, given.pop("workload")), call.node()
     if call.fleet.node(node).node.tenant not in (None, workload.tenant):
         raise Conflict("a tenant sees and manages all that is on its node, so this must be its own")
-    return Reply(call.fleet.adopt(workload, node, **given), 201)
+    is_repeat = key_of(workload) in call.term.state.placements
+    return Reply(call.fleet.adopt(workload, node, **given), 200 if is_repeat else 201)
 
 
 @route(

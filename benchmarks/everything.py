@@ -1,0 +1,50 @@
+"""Runs every benchmark in turn, which takes about half an hour.
+
+    python benchmarks/everything.py --openb FOLDER --mooncake FILE --routers PYTHON
+
+Each script says what it needs. The soak and llama.cpp are long, and run only when asked for.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--openb", required=True, help="the folder of the openb trace")
+    parser.add_argument("--mooncake", required=True, help="conversation_trace.jsonl")
+    parser.add_argument("--routers", required=True, help="a Python that has the two Rust routers")
+    parser.add_argument("--llama", nargs=2, metavar=("SERVER", "MODEL"))
+    parser.add_argument("--soak", action="store_true")
+    given = parser.parse_args()
+    benchmarks = [
+        ["speed"],
+        ["throughput"],
+        ["gateway", "--peers", given.routers, "--rounds", "3"],
+        ["dashboard"],
+        ["kube", "speed"],
+        ["scale"],
+        ["failover"],
+        ["streams"],
+        ["slurm"],
+        ["routing", given.mooncake],
+        ["planning", given.openb],
+        ["memory"],
+        ["packing", given.openb],
+        ["kube", "packing", given.openb],
+        *[["llama", *(given.llama or ())]] * bool(given.llama),
+        *[["soak"]] * given.soak,
+    ]
+    failed = []
+    for name, *arguments in benchmarks:
+        print(f"\n## {name}, at {time.strftime('%H:%M:%S')}\n", flush=True)
+        script = Path(__file__).with_name(f"{name}.py")
+        failed += [name] * bool(subprocess.run([sys.executable, script, *arguments]).returncode)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
