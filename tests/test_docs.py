@@ -32,7 +32,8 @@ def _in_a_clone(request, tmp_path, monkeypatch, serve):
     """A page that talks to a server gets a new one."""
     page = request.getfixturevalue("page") if "page" in request.fixturenames else None
     if page and (blocks(page, "console server") or "Client()" in page.read_text("utf-8")):
-        monkeypatch.setenv("MOORAGE_URL", serve().url)
+        profile = re.search(r"serve --profile (\w+)|$", page.read_text("utf-8"))[1]
+        monkeypatch.setenv("MOORAGE_URL", serve(profile=profile).url)
     if page and blocks(page, r"\w+ slurm"):
         request.getfixturevalue("new_slurm")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

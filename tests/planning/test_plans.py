@@ -135,6 +135,31 @@ def test_losing_a_zone():
     assert (plan.met, plan.lower_bound, "too little free cpu" in plan.reason) == (False, 1, True)
 
 
+def test_what_would_fool_a_plan():
+    nodes = [
+        Node(n, gpu=1, gpu_memory=m, labels={"is": n})
+        for n, m in zip("abc", ("16Gi", "80Gi", "16Gi"), strict=True)
+    ]
+    fleet = Fleet(nodes)
+    fleet.adopt(Workload("shrinks", gpu_memory="12Gi", movable=True), "a")
+    fleet.adopt(Workload("half", gpu=0.5), "b")
+    fleet.adopt(Workload("whole", gpu=1), "c")
+    assert losing.plan(fleet, selector("is=c"), never).met
+    assert room.plan(fleet, [Workload("w", gpu=1)], never).met
+
+    fleet = fleet_of([], [])
+    fleet.adopt(Workload("db", cpu=1, labels={"app": "db"}), "n1")
+    fleet.adopt(Workload("web", cpu=2, affinity="app=db"), "n1")
+    fleet.report("n1", used={"cpu": 8})
+    plan = losing.plan(fleet, selector("zone=1"), never)
+    assert (plan.met, "nobody booked" in plan.note) == (True, True)
+
+    fleet = Fleet([Node(name, cpu=8) for name in "ab"], admission={"cpu": "soft"})
+    for name in "ab":
+        fleet.adopt(Workload(name, cpu=6, movable=True), name)
+    assert not consolidating.plan(fleet, never).steps
+
+
 def test_a_move_books_the_replacement_first_and_waits_for_the_gateways():
     fleet = Fleet([Node(name, cpu=2) for name in "abc"])
     fleet.adopt(Workload("other", cpu=1, service="s", port=1), "a")
@@ -148,15 +173,16 @@ def test_a_move_books_the_replacement_first_and_waits_for_the_gateways():
         with pytest.raises(Conflict, match=why):
             fleet.move(name, to)
 
-    def beat(*workers):
-        traffic = [Traffic(each, "a", 1) for each in workers]
+    def beat(*workers, healthy=True):
+        traffic = [Traffic(each, "b" if "~" in each else "a", 1, healthy) for each in workers]
         return fleet.gateway_heartbeat("g", "s", traffic=traffic, seen=fleet.last_change()).workers
 
     beat()
     new = fleet.confirm(fleet.move("w", "b").workload)
-    assert [each.workload for each in beat("other", "w")] == ["other", new.workload]
+    assert len(beat("other", "w")) == len(beat("other", "w", new.workload, healthy=False)) == 3
+    assert [each.workload for each in beat("other", "w", new.workload)] == ["other", new.workload]
     assert fleet.placement("w").state == "running"
-    beat("other")
+    beat("other", new.workload)
     assert fleet.placement("w").state == "stopping"
 
 
@@ -213,6 +239,4 @@ def test_a_plan_is_applied_to_a_server_step_by_step(serve, moorage, monkeypatch)
     assert (result.status, "stale at step 2" in result.err) == (1, True)
     assert sorted(each.node for each in admin.placements()) == ["b", "c", "c", "c", "d"]
     assert not admin.node("c").overbooked
-    assert (
-        "both are still booked" in moorage("plan", "consolidate", "--apply", "--timeout", "0.2").err
-    )
+    assert "has not started" in moorage("plan", "consolidate", "--apply", "--timeout", "0.2").err

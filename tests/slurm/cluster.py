@@ -57,11 +57,16 @@ class Slurm:
         finally:
             self.run("enter", "sh", "-c", f"kill -CONT {pid}")
 
+    def boot(self, node):
+        """As a machine that has rebooted."""
+        pid = (self.folder / f"run/slurmd-{node}.pid").read_text().strip()
+        again = f"kill -KILL {pid}; sleep 2; slurmd -b -N {node} </dev/null >/dev/null 2>&1"
+        self.run("enter", "sh", "-c", again)
+
     def reset(self):
         self.run("scancel", "--user=root")
         eventually(lambda: not self.run("squeue", "-h"))
         if out := self.run("sinfo", "-hN", "-t", "drain,down,fail,reboot", "-o%N"):
-            subprocess.run([self.folder / "bin/scontrol", "cancel_reboot", "n6"], check=False)
             self.update(",".join(out.split()), state="resume")
 
 

@@ -195,10 +195,24 @@ def test_a_maintenance_round_from_the_command_line(slurm, moorage):
     assert "not drained" in moorage("slurm", "reboot", "n6").err
     assert "too old" in moorage("slurm", "topology", "n5", "a:b").err
 
-    slurm.update("n6", state="undrain")  # behind its back
+    assert moorage("slurm", "pick", "9", "--in-service").out.split() == ["n1", "n2", "n3", "n4"]
+    assert moorage("slurm", "pick", "1", "n9").status == 1
+
+    threading.Timer(1, slurm.update, ["n6"], {"state": "undrain"}).start()  # behind its back
     threading.Timer(2, slurm.run, ["scancel", job]).start()
-    assert moorage("slurm", "reboot", "n6", "--wait").status == 0
-    eventually(lambda: slurm.shown("n6")[0] & {"reboot_requested", "reboot_issued"})
+    assert moorage("slurm", "drain", "n6", "--wait").status == 0
+
+    def come_back():
+        eventually(lambda: "reboot_issued" in slurm.shown("n6")[0])
+        with pytest.raises(Conflict, match="reboot"):
+            SlurmControl.scontrol(owner="cli").undrain("n6")
+        slurm.boot("n6")
+
+    (machine := threading.Thread(target=come_back)).start()
+    assert moorage("slurm", "reboot", "n6", "--wait", "--timeout", "60").status == 0
+    machine.join()
+    assert slurm.shown("n6")[0] == {"idle", "drain"}
+    assert moorage("slurm", "undrain", "n6").out == "n6 is undrained\n"
     assert moorage("slurm", "undrain", "n5", "--owner", "other").status == 1
     assert [moorage("slurm", verb, "n5").out for verb in ("undrain", "resume")] == [
         "n5 is undrained\n",

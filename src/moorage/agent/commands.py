@@ -18,6 +18,7 @@ from moorage.fleet.heartbeats import handle
 from moorage.formats import wire
 from moorage.model.errors import InvalidInput, MoorageError
 from moorage.model.records import Placement
+from moorage.model.workload import shape_of
 
 
 class CommandFailed(MoorageError):
@@ -101,6 +102,8 @@ def environment(placement: Placement) -> dict[str, str]:
         "DISK_BYTES": resources.get("disk", 0),
         "GPUS": ",".join(map(str, placement.gpus)),
         "GPU_SHARE_MILLI": placement.gpu_share,
+        "SERVICE": shape_of(placement.request).life.service or "",
+        "PORT": shape_of(placement.request).life.port or "",
         **{
             f"METADATA_{key.upper()}": value
             for key, value in placement.request.metadata.items()

@@ -38,6 +38,7 @@ def agent(
     memory: Annotated[str | None, Option(help="In place of what is detected.")] = None,
     disk: Annotated[str | None, Option(help="In place of what is detected.")] = None,
     gpu: Annotated[str | None, Option(help="In place of what is detected.")] = None,
+    gpu_memory: Annotated[str | None, Option(help="Of each GPU, likewise.")] = None,
     disk_path: Annotated[Path, Option(help="The file system that workloads use.")] = Path("/"),
     max_starting: Annotated[
         int | None, Option(help="The most workloads that start at once.")
@@ -95,7 +96,7 @@ def agent(
     }
     machine = Machine(disk_path)
     detected = machine.detect()
-    overrides = options.given(cpu=cpu, memory=memory, disk=disk, gpu=gpu)
+    overrides = options.given(cpu=cpu, memory=memory, disk=disk, gpu=gpu, gpu_memory=gpu_memory)
     labels = detected.pop("labels") | options.given(zone=zone, provider=provider)
     node = Node(
         addressable(name or socket.gethostname()),

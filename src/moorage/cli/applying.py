@@ -55,16 +55,17 @@ def apply(fleet: Fleet, steps: Sequence[Step], out: Path | None, patience: float
 def _until_moved(client: "Client", old: Placement, new: Placement, patience: float) -> None:
     """The runtime starts and confirms the new one, and then releases the old."""
     end, pause = time.monotonic() + patience, 0.01
-    while (now := _as_it_is(client, old)) is not None:
-        if now.replaced_by != new.workload:
-            raise Conflict(
-                f"{new.workload} did not start, so {old.workload} stays; the plan stops here"
-            )
+    while True:
+        is_freed, now = _as_it_is(client, old) is None, _as_it_is(client, new)
+        if now is None or now.state not in ("reserved", "running"):
+            raise Conflict(f"{new.workload} is not running; the plan stops here")
+        if is_freed and now.state == "running":
+            return
         if time.monotonic() >= end:
-            raise Conflict(
-                f"{old.workload} has not moved in {patience:g} s, and both are still booked; "
-                f"the plan stops here. To call the move off, stop {new.workload}"
-            )
+            late = f"{old.workload} has not been released"
+            if now.state == "reserved":
+                late = f"{new.workload} has not started (stop it to call the move off)"
+            raise Conflict(f"after {patience:g} s {late}; the plan stops here")
         time.sleep(pause := min(2 * pause, LONGEST_POLL))
 
 

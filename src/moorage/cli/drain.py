@@ -137,6 +137,9 @@ def _picture(status: DrainStatus) -> Group:
         for b in shown
     )
     headline = f"{status.node} is draining; expected end: {remote.moment(status.expected_end)}"
+    for hold in status.holds:
+        if hold.deadline is not None:
+            headline += f"\nworkloads are asked to stop at {remote.moment(hold.deadline)}"
     more = [Text(f"... and {hidden:,} more", "dim")] if hidden else []
     return Group(
         Text(headline, "yellow"), display.table(["source", "blocker", "why", "ends"], rows), *more

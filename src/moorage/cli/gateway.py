@@ -16,6 +16,7 @@ from moorage.routing.router import POLICIES
 app = typer.Typer(subcommand_metavar="[COMMAND]")
 
 _DEFAULT = Settings()
+_HEALTH = {True: "healthy", False: "failing", None: "unknown"}
 
 
 def _option(metavar: str, help: str, default: object = None) -> Any:
@@ -140,12 +141,18 @@ def services(
         [_full_name(service.tenant, service.name), *row]
         for service in found
         for row in [
-            [w.workload, w.node, f"{w.address or '?'}:{w.port}", f"{w.in_flight:,}"]
+            [
+                w.workload,
+                w.node,
+                f"{w.address or '?'}:{w.port}",
+                _HEALTH[w.healthy],
+                f"{w.in_flight:,}",
+            ]
             for w in service.workers
         ]
-        or [["none in service", "", "", ""]]
+        or [["none in service", "", "", "", ""]]
     ]
-    headings = ["service", "worker", "node", "address", ">in flight"]
+    headings = ["service", "worker", "node", "address", "health", ">in flight"]
     return display.print_table(headings, *display.head(rows, everything))
 
 

@@ -84,6 +84,7 @@ def add(
     memory: options.Memory = None,
     disk: options.Disk = None,
     gpu: options.Gpu = None,
+    gpu_memory: options.GpuMemory = None,
     label: options.Pairs = None,
     address: Annotated[str | None, Option(help="Where gateways reach it.")] = None,
     slurm: Annotated[str | None, Option(metavar="NAME", help="Its name in Slurm.")] = None,
@@ -96,7 +97,13 @@ def add(
 ) -> None:
     """Add nodes that have no agent, or describe them anew."""
     given = options.given(
-        cpu=cpu, memory=memory, disk=disk, gpu=gpu, address=address, tenant=tenant
+        cpu=cpu,
+        memory=memory,
+        disk=disk,
+        gpu=gpu,
+        gpu_memory=gpu_memory,
+        address=address,
+        tenant=tenant,
     ) | options.given(
         slurm=slurm, kubernetes=kubernetes, share=options.pairs("--share", share) or None
     )

@@ -34,6 +34,7 @@ Cpu = Annotated[str | None, Option(help="Cores, such as 2 or 500m.")]
 Memory = Annotated[str | None, Option(help="Such as 16Gi.")]
 Disk = Annotated[str | None, Option(help="Such as 100Gi.")]
 Gpu = Annotated[str | None, Option(help="Devices, or a workload's share of one.")]
+GpuMemory = Annotated[str | None, Option(help="Of each device, or a workload's part of one.")]
 Selector = Annotated[str | None, Option(help="Of nodes, such as 'zone in (a,b)'.")]
 Pairs = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Repeat it.")]
 

@@ -39,6 +39,7 @@ def consolidate(
     memory: options.Memory = None,
     disk: options.Disk = None,
     gpu: options.Gpu = None,
+    gpu_memory: options.GpuMemory = None,
     selector: options.Selector = None,
     max_moves: Annotated[
         int | None, Option(min=0, metavar="N", help="Default: 45% of the workloads, or 100.")
@@ -54,12 +55,14 @@ def consolidate(
     everything: options.AllRows = False,
 ) -> None:
     """Move movable workloads to empty nodes, or with --gpu and so on to make room for a request."""
-    described = options.given(cpu=cpu, memory=memory, disk=disk, gpu=gpu, selector=selector)
+    described = options.given(
+        cpu=cpu, memory=memory, disk=disk, gpu=gpu, gpu_memory=gpu_memory, selector=selector
+    )
     if sum((wanted is not None, bool(described), max_moves is not None)) > 1:
         raise InvalidInput("give only one of --for, --max-moves, and options such as --gpu 8")
     requests = None if wanted is None else read_workloads(wanted)
     if described:
-        requests = [Workload("workload", **described)]
+        requests = [Workload("the request", **described)]
     patience = applying.check(fleet_path, out, timeout) if apply or out else 0
     fleet = _fleet(fleet_path, profile)
     if requests is None:
@@ -105,6 +108,8 @@ def apply(
         raise file_error(name, None, f"is not a plan: {error}") from None
     if plan.goal == "lose":
         raise file_error(name, None, "only supposes that nodes are gone; to empty them, drain them")
+    if not plan.met:
+        raise file_error(name, None, f"did not meet its goal: {plan.reason}")
     applying.apply(_fleet(fleet_path, profile), plan.steps, out, patience)
     if as_json:
         display.print_json({"moved": len(plan.steps)})
@@ -148,8 +153,10 @@ def _show(plan: Plan, as_json: bool, everything: bool) -> None:
         was = "" if plan.before is None else f" of {plan.before:,}"
         moves = "" if plan.goal == "room" else f"; moves: {len(plan.steps):,}"
         display.say(f"{plan.measure}: {plan.result:,}{was}, {distance}{moves}")
+    if plan.note:
+        display.say(plan.note, "yellow")
     if plan.reason:
-        display.say(plan.reason, "red")
+        display.say(plan.reason, "yellow" if plan.met else "red")
     elif plan.capped:
         display.say("it stopped at its limit of moves; --max-moves allows more", "yellow")
     elif plan.timed_out:

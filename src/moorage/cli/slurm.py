@@ -15,7 +15,7 @@ from moorage.cli import display, options, remote
 from moorage.formats import hostlists
 from moorage.model.errors import InvalidInput, NotFound
 from moorage.model.fields import quote
-from moorage.slurm import SlurmControl, SlurmNode
+from moorage.slurm import SlurmControl, SlurmNode, rules
 from moorage.slurm.values import Deadline
 
 app = typer.Typer(
@@ -126,13 +126,19 @@ def deadlines(
 def pick(
     count: Annotated[int, Argument(min=0, help="How many.")] = 1,
     nodes: Among = None,
+    in_service: Annotated[
+        bool, Option("--in-service", help="Leave out those that are down, failing or drained.")
+    ] = False,
     url: Url = None,
     scontrol: Scontrol = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Name the nodes that are cheapest to give up."""
     with connect(url, scontrol) as slurm:
-        names = slurm.pick(count, expanded(nodes))
+        among = known(slurm, nodes)
+        if in_service:
+            among = [n for n, node in slurm.status(among).nodes.items() if not rules.is_out(node)]
+        names = slurm.pick(count, among)
     if as_json:
         display.print_json({"nodes": names})
     elif names:

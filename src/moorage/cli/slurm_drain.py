@@ -2,17 +2,20 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from typing import Annotated
 
 import typer
+from typer import Option
 
 from moorage.cli import display, options, remote
 from moorage.cli import slurm as commands
 from moorage.cli.drain import Reason, Wait, patience_of
 from moorage.cli.slurm import Force, Nodes, Owner, Scontrol, Url
 from moorage.model.drains import Blocker
-from moorage.model.errors import Unavailable
-from moorage.slurm import SlurmControl
+from moorage.model.errors import Conflict, Unavailable
+from moorage.slurm import SlurmControl, rules
 from moorage.slurm.draining import hold
 
 POLL_SECONDS = 1
@@ -48,20 +51,28 @@ def drain(
 
 def reboot(
     nodes: Nodes,
-    reason: Reason = "reboot",
     owner: Owner = "cli",
     force: Force = False,
-    wait: Wait = False,
+    wait: Annotated[bool, Option("--wait", help="Exit 0 only once they are back.")] = False,
     timeout: remote.Timeout = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Reboot drained nodes, with scontrol. With --wait, drain them first. They come back drained."""
-    patience = patience_of(wait, timeout)
+    """Reboot drained nodes, always with scontrol. They come back drained."""
+    end = time.monotonic() + patience_of(wait, timeout)
     with SlurmControl.scontrol(owner=owner) as slurm:
         names = commands.known(slurm, nodes)
-        if wait and any(_watch(slurm, dict.fromkeys(names, reason), patience, as_json).values()):
-            raise typer.Exit(1)
         commands.change_each(names, partial(slurm.reboot, force=force), "is rebooting", as_json)
+        while wait:
+            time.sleep(POLL_SECONDS)
+            with suppress(Unavailable):
+                now = slurm.status(names).nodes
+                names = [name for name in names if name not in now or rules.is_rebooting(now[name])]
+                if down := [n for n in now if n not in names and now[n].base == "DOWN"]:
+                    raise Conflict(f"{down[0]} is down: {now[down[0]].reason}")
+            if not names:
+                return
+            if time.monotonic() >= end:
+                raise Conflict(f"{names[0]} has not come back in time")
 
 
 def _watch(
@@ -85,7 +96,9 @@ def _watch(
                     for node, blockers in left.items()
                     for b in blockers
                 ]
-                console.print(f"{sum(not b for b in left.values()):,} of {len(left):,} drained")
+                done = [name for name, blockers in left.items() if not blockers]
+                named = f": {', '.join(done)}" if 0 < len(done) <= 8 else ""
+                console.print(f"{len(done):,} of {len(left):,} drained{named}")
                 if rows:
                     console.print(display.table(["node", "blocker", "why", "ends"], rows[:200]))
             if waited >= patience or not any(left.values()):

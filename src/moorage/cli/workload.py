@@ -31,7 +31,7 @@ def place(
     memory: options.Memory = None,
     disk: options.Disk = None,
     gpu: options.Gpu = None,
-    gpu_memory: Annotated[str | None, Option(help="In place of --gpu, such as 20Gi.")] = None,
+    gpu_memory: options.GpuMemory = None,
     selector: options.Selector = None,
     service: Annotated[str | None, Option(help="Gateways of this service route to it.")] = None,
     port: Annotated[int | None, Option(help="Where it serves.")] = None,
@@ -239,7 +239,7 @@ def _plain(verb: str) -> Callable[..., None]:
 for _verb, _help in {
     "confirm": "Say that a reserved workload is running.",
     "renew": "Restart a workload's ttl.",
-    "pause": "Charge a workload as paused.",
+    "pause": "Pause a workload, and charge it less.",
     "stop": "Ask for a workload to be stopped.",
     "release": "Say that a workload is gone.",
 }.items():

@@ -110,7 +110,10 @@ def in_the_books(state: FleetState, book: Book) -> Iterator[Blocker]:
     for placement in book.in_turn():
         reason = f"{placement.state} ({placement.cause})" if placement.cause else placement.state
         if placement.state != "stopping" and lifecycle.is_replaced(state, placement):
-            reason += f"; is replaced by {placement.replaced_by}, and waits for the gateways"
+            awaited = "let go" if lifecycle.is_relieved(state, placement) else "find that healthy"
+            reason += (
+                f"; is replaced by {placement.replaced_by}, and waits for the gateways to {awaited}"
+            )
         elif placement.replaced_by and placement.state != "stopping":
             reason += f"; waits for its replacement {placement.replaced_by} to run"
         elif book.holds and _wants_replacement(placement):

@@ -25,14 +25,16 @@ SILENT_SECONDS = 10
 
 def service(state: FleetState, key: Key) -> Service:
     in_flight: Counter[str] = Counter()
+    healthy: dict[str, bool] = {}
     for gateway in state.gateways.values():
         if (gateway.tenant, gateway.service) == key and not _is_silent(state, gateway):
             for each in state.gateways_heard[gateway.tenant, gateway.name].traffic:
                 in_flight[each.worker] += each.in_flight
+                healthy[each.worker] = each.healthy and healthy.get(each.worker, True)
     workers = []
     for placement in state.members.of.get(key, {}).values():
         book, life = state.engine.book_of(placement), shape_of(placement.request).life
-        is_leaving = book.holds or lifecycle.is_replaced(state, placement)
+        is_leaving = book.holds or lifecycle.is_relieved(state, placement)
         if placement.state == "running" and not is_leaving:
             workers.append(
                 Endpoint(
@@ -43,6 +45,7 @@ def service(state: FleetState, key: Key) -> Service:
                     has_gpu=bool(placement.gpus),
                     metadata=dict(life.metadata),
                     in_flight=in_flight[placement.workload],
+                    healthy=healthy.get(placement.workload),
                 )
             )
     return Service(

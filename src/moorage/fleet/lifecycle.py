@@ -81,6 +81,8 @@ def replace(state: FleetState, original: Placement, new: Placement) -> Placement
 
 def hand_over(state: FleetState, original: Placement) -> None:
     """Stop one whose replacement runs, unless a gateway may still have requests open on it."""
+    if not is_relieved(state, original):
+        return
     service = service_of(original)
     for key, gateway in state.gateways.items():
         if (gateway.tenant, gateway.service) == service and original.node in gateway.nodes:
@@ -221,6 +223,24 @@ def pending_replacement(state: FleetState, original: Placement) -> Placement | N
 
 def is_replaced(state: FleetState, original: Placement) -> bool:
     return _replacement(state, original) is not None and not pending_replacement(state, original)
+
+
+def is_relieved(state: FleetState, original: Placement) -> bool:
+    """Whether its replacement runs, and as a worker also passes every gateway's checks.
+
+    A model can take minutes to load. One that no gateway can be given just now is not waited for.
+    """
+    new = _replacement(state, original)
+    if new is None or not is_replaced(state, original):
+        return False
+    if new.state != "running" or state.engine.book_of(new).holds:
+        return True
+    followers = (k for k, g in state.gateways.items() if (g.tenant, g.service) == service_of(new))
+    reports = (state.gateways_heard.get(key) for key in followers)
+    return all(
+        heard and any(each.worker == new.workload and each.healthy for each in heard.traffic)
+        for heard in reports
+    )
 
 
 def _replacement(state: FleetState, original: Placement) -> Placement | None:

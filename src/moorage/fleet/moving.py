@@ -40,6 +40,8 @@ def seat(state: FleetState, original: Placement, book: Book, gpus: tuple[int, ..
     cannot = f"cannot move {quote(original.workload)} to {quote(book.name)}"
     if why := "it is there already" if original.node == book.name else obstacle(original):
         raise Conflict(f"{cannot}: {why}")
+    if (source := state.engine.book_of(original)).status != "ready":
+        raise Conflict(f"{cannot}: its own node is {source.status}; drain that")
     if failed := failed_filter(state, original, book):
         raise Conflict(f"{cannot}: that node fails the filter {failed}")
     new = state.engine.seat(book, placing.stand_in(state, original), state.next_id())

@@ -81,7 +81,8 @@ class Follower:
         """Every worker that we were last given, and every other with requests still open."""
         counts = Counter(dict.fromkeys(self._given, 0))
         counts.update((each.name, each.target.node or "") for each in self._proxy.in_flight())
-        return [Traffic(worker, node, count) for (worker, node), count in counts.items()]
+        sound = {w.worker.name for w in self._proxy.router.workers() if w.ready and not w.inhibited}
+        return [Traffic(name, node, count, name in sound) for (name, node), count in counts.items()]
 
     def _use(self, service: Service) -> None:
         usable, skipped = [], set()

@@ -9,7 +9,10 @@ from moorage.model.errors import InvalidInput
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
-    """A running workload that gateways may route to. `in_flight` is as they last reported it."""
+    """A running workload that gateways may route to. `in_flight` is as they last reported it.
+
+    `healthy` is whether it passes the checks of all that have reported on it, or None if none has.
+    """
 
     workload: str
     node: str
@@ -18,6 +21,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     has_gpu: bool
     metadata: Mapping[str, str]
     in_flight: int
+    healthy: bool | None
 
 
 class Service(Struct, frozen=True, kw_only=True):
@@ -35,6 +39,7 @@ class Traffic(Struct, frozen=True):
     worker: str
     node: str
     in_flight: int
+    healthy: bool = True
 
 
 class Gateway(Struct, frozen=True, kw_only=True):
@@ -63,4 +68,5 @@ def traffic(value: object) -> Traffic:
         fields.field("worker", fields.name, value.worker),
         fields.field("node", fields.name, value.node),
         fields.field("in_flight", fields.whole, value.in_flight, 0, 10**9),
+        fields.field("healthy", fields.flag, value.healthy),
     )

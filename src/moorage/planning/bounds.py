@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from itertools import accumulate
 
 from moorage.model.records import Placement
-from moorage.model.workload import Workload
+from moorage.model.workload import Workload, shape_of
 from moorage.placement.book import Book
 from moorage.placement.columns import Columns
 
@@ -53,8 +53,10 @@ def moves_for(
 def left_out(columns: Columns, workloads: Collection[Workload]) -> tuple[int, str]:
     """How many cannot fit in all that is free on the available nodes, and for want of what."""
     available, worst = columns.ready & ~columns.held, (0, "")
+    placed = (each for book in columns.books for each in book.placements.values())
+    can_shrink = any(shape_of(each.request).gpu_memory for each in placed)  # on a larger device
     for resource in dict.fromkeys(r for each in workloads for r in each.resources):
-        if is_hard(columns, resource):
+        if is_hard(columns, resource) and not (can_shrink and resource == "gpu"):
             amounts = [each.resources.get(resource, 0) for each in workloads]
             free = columns.free.get(resource, columns.zeros)[available].tolist()
             excess = sum(amounts) - sum(max(each, 0) for each in free)

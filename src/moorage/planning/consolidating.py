@@ -20,7 +20,7 @@ from moorage.placement.arrays import Mask
 from moorage.placement.book import Book
 from moorage.planning import bounds, plans, room
 from moorage.planning.plans import Plan, Step
-from moorage.planning.sketch import STRATEGIES, IsLate, Sketch, steps
+from moorage.planning.sketch import STRATEGIES, IsLate, Sketch, steps, untracked_note
 
 MOVED_SHARE = 0.45  # every move is a restart, so by default most workloads stay where they are
 FEW_MOVES = 100
@@ -136,7 +136,7 @@ class Search:
         timed_out = in_use > self._bound and self.sketch.is_late()
         reason = ""
         if self._at_first and len(self._fixed) == len(self._at_first):
-            reason = "every node in use has a workload that is not movable"
+            reason = "every node in use is not ready, or has a workload that cannot be moved"
         elif not moves and self._is_capped:
             reason = "no node can be emptied in so few moves"
         elif not moves and in_use > self._bound:
@@ -147,7 +147,8 @@ class Search:
             )
         return Plan(
             goal="consolidate",
-            met=not reason,
+            met=True,
+            note=untracked_note(book for book in self._at_first if not book.placements),
             reason=reason,
             measure="nodes in use",
             before=len(self._at_first),

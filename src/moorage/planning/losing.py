@@ -12,7 +12,7 @@ from moorage.placement import refusals
 from moorage.placement.funnel import Funnel
 from moorage.planning import bounds, room
 from moorage.planning.plans import Outcome, Plan
-from moorage.planning.sketch import STRATEGIES, IsLate, Sketch, steps
+from moorage.planning.sketch import STRATEGIES, IsLate, Sketch, steps, untracked_note
 
 NODES_TO_CLEAR = 32
 
@@ -41,26 +41,20 @@ def _attempt(copy: Fleet, selector: Selector, is_late: IsLate) -> Plan:
     for lost in gone:
         copy.remove_node(lost.name, force=True)
     sketch = Sketch(copy, is_late)
-    engine, everywhere = sketch.engine, sketch.columns.present
+    engine = sketch.engine
     shapes = {shape_of(each.request) for each in homeless}
     homes = {shape: int(Funnel(engine, shape).homes().sum()) for shape in shapes}
     possible = [each.request for each in homeless if homes[shape_of(each.request)]]
     excess, resource = bounds.left_out(sketch.columns, possible)
     bound = len(homeless) - len(possible) + excess
 
+    left = sorted(homeless, key=lambda p: (homes[shape_of(p.request)], -sketch.size(p.request)))
     moves: list[tuple[Placement, Placement]] = []
-    left_out: list[Outcome] = []
-    for old in sorted(
-        homeless, key=lambda p: (homes[shape_of(p.request)], -sketch.size(p.request))
-    ):
-        book = None if is_late() else engine.choose(old.request)
-        if book is None and not (excess or is_late()):
-            book = room.make(sketch, old.request, everywhere, nodes=NODES_TO_CLEAR, most=3)
-        if book is None:
-            left_out.append(Outcome(old.workload, old.tenant, None, _why_not(sketch, old.request)))
-        else:
-            moves += [*sketch.moves, (old, sketch.settle(old.request, book))]
-            sketch.moves.clear()
+    while True:  # again, for those whose affinity was to one that came later
+        before, left = left, [p for p in left if not _rehouse(sketch, p, moves, forcing=not excess)]
+        if len(left) == len(before) or not any(shape_of(p.request).terms for p in left):
+            break
+    left_out = [Outcome(p.workload, p.tenant, None, _why_not(sketch, p.request)) for p in left]
 
     timed_out = len(left_out) > bound and is_late()
     if excess:
@@ -73,6 +67,7 @@ def _attempt(copy: Fleet, selector: Selector, is_late: IsLate) -> Plan:
         goal="lose",
         met=not left_out,
         reason=reason if left_out else "",
+        note=untracked_note(gone),
         measure="workloads without room",
         before=len(homeless),
         result=len(left_out),
@@ -82,6 +77,18 @@ def _attempt(copy: Fleet, selector: Selector, is_late: IsLate) -> Plan:
         emptied=tuple(book.name for book in gone),
         outcomes=tuple(left_out),
     )
+
+
+def _rehouse(
+    sketch: Sketch, old: Placement, moves: list[tuple[Placement, Placement]], *, forcing: bool
+) -> bool:
+    book = None if sketch.is_late() else sketch.engine.choose(old.request)
+    if book is None and forcing and not sketch.is_late():
+        book = room.make(sketch, old.request, sketch.columns.present, nodes=NODES_TO_CLEAR, most=3)
+    if book is not None:
+        moves += [*sketch.moves, (old, sketch.settle(old.request, book))]
+        sketch.moves.clear()
+    return book is not None
 
 
 def _why_not(sketch: Sketch, workload: Workload) -> str:

@@ -40,6 +40,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     goal: Literal["consolidate", "room", "lose"]
     met: bool
     reason: str = ""
+    note: str = ""
     measure: str
     before: int | None = None
     result: int

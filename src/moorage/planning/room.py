@@ -24,7 +24,7 @@ def plan(fleet: Fleet, wanted: Sequence[Workload], is_late: IsLate) -> Plan:
     """For all of them at once, or with no steps at all."""
     sketch = Sketch(copy_of(fleet, "tight"), is_late)
     everywhere, outcomes, reason = sketch.columns.present, [], ""
-    least = [_fewest_moves(sketch, each) for each in {shape_of(w): w for w in wanted}.values()]
+    least = _fewest_moves(sketch, max(wanted, key=sketch.size)) if wanted else 0
     missing, resource = bounds.left_out(sketch.columns, wanted)
     for workload in sorted(wanted, key=sketch.size, reverse=True):
         book = sketch.engine.choose(workload)
@@ -43,7 +43,7 @@ def plan(fleet: Fleet, wanted: Sequence[Workload], is_late: IsLate) -> Plan:
         reason=reason,
         measure="moves",
         result=len(moves),
-        lower_bound=0 if reason else min(max(filter(None, least), default=0), len(moves)),
+        lower_bound=0 if reason else least or 0,
         timed_out=bool(reason) and is_late(),
         steps=moves,
         outcomes=tuple(outcomes),

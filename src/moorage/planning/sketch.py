@@ -11,6 +11,7 @@ from moorage.model.records import Placement
 from moorage.model.workload import Workload, shape_of
 from moorage.placement.arrays import Floats, Mask
 from moorage.placement.book import Book
+from moorage.planning import bounds
 from moorage.planning.plans import Step
 
 IsLate = Callable[[], bool]
@@ -47,6 +48,10 @@ class Sketch:
         return sorted(found, key=lambda each: -self.size(each.request))
 
     def target(self, placement: Placement, allowed: Mask) -> Book | None:
+        """A resource that admits without end is kept within what is free, or all would end on one node."""
+        for resource, amount in placement.request.resources.items():
+            if not bounds.is_hard(self.columns, resource):
+                allowed = allowed & (self.columns.free[resource] >= amount)
         avoid = [*np.flatnonzero(~allowed).tolist(), self.engine.book_of(placement).row]
         for _ in range(MOST_TRIES):
             book = self.engine.choose(placement.request, avoid)
@@ -80,6 +85,11 @@ class Sketch:
         new = structs.replace(seat, workload=own.name, request=own, state="running")
         self.state.charge(new)
         return self.state.record(new, "placed")
+
+
+def untracked_note(books: Iterable[Book]) -> str:
+    count = sum(bool(book.untracked) for book in books)
+    return f"load that nobody booked, on {count:,} of those nodes, is not counted" if count else ""
 
 
 def steps(moves: Iterable[tuple[Placement, Placement]]) -> tuple[Step, ...]:

@@ -157,6 +157,8 @@ class SlurmControl:
         """Lift our drain, or with `force` anyone's. A node that was DOWN or FAIL stays so."""
         now = self._read(node)
         self._check_ours(now, force)
+        if rules.is_rebooting(now) and not force:
+            raise Conflict(f"{now.name} has yet to come back from its reboot; wait, or force it")
         return self._write(now, rules.to_undrain(now, self.owner, reason))
 
     def reboot(self, node: str | Pod, *, force: bool = False) -> None:
@@ -172,8 +174,7 @@ class SlurmControl:
         """Put a DOWN, FAIL or drained node back in service. Another's drain needs `force`."""
         now = self._read(node)
         self._check_ours(now, force)
-        is_out = not now.states.isdisjoint({"DOWN", "FAIL", "DRAIN"})
-        return self._write(now, Update("RESUME") if is_out else None)
+        return self._write(now, Update("RESUME") if rules.is_out(now) else None)
 
     def set_pod_info(self, pod: Pod) -> bool:
         """Name the pod in its Slurm node's comment."""

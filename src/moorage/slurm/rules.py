@@ -38,6 +38,15 @@ def is_draining(node: SlurmNode) -> bool:
     return "DRAIN" in node.states and "UNDRAIN" not in node.states
 
 
+def is_out(node: SlurmNode) -> bool:
+    """Only then does its reason mean anything."""
+    return not _EXPLAINED.isdisjoint(node.states)
+
+
+def is_rebooting(node: SlurmNode) -> bool:
+    return not node.states.isdisjoint({"REBOOT_REQUESTED", "REBOOT_ISSUED"})
+
+
 def is_busy(node: SlurmNode) -> bool:
     return not _BUSY.isdisjoint(node.states)
 
@@ -53,7 +62,7 @@ def _has_mark(node: SlurmNode, owner: str) -> bool:
 
 
 def is_reason_ours(node: SlurmNode, owner: str) -> bool:
-    return not node.reason or _has_mark(node, owner) or _EXPLAINED.isdisjoint(node.states)
+    return not node.reason or _has_mark(node, owner) or not is_out(node)
 
 
 def is_our_drain(node: SlurmNode, owner: str) -> bool:
@@ -72,7 +81,7 @@ def to_drain(node: SlurmNode, owner: str, text: str) -> Update | None:
     ours = marked(owner, text)
     if is_draining(node) and not is_reason_ours(node, owner):
         return None
-    before = "" if _EXPLAINED.isdisjoint(node.states) else _before_mark(node)
+    before = _before_mark(node) if is_out(node) else ""
     if "FAIL" in node.states:
         before += _WAS_FAIL
     reason = f"{before.strip()}; {ours}" if before else ours

@@ -1,6 +1,6 @@
 // Calls to the server, and its feed. The token stays in this tab, and is sent only in a header.
 
-const SILENT_MS = 12000; // the feed sends a frame at least every five seconds
+const SILENT_MS = 8000; // the feed sends a frame at least every five seconds
 
 export const token = {
   get: () => sessionStorage.getItem("token"),

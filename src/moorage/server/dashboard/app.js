@@ -52,10 +52,19 @@ async function start(secret) {
       if (error.status === 401) return signIn("The server does not accept that token.");
       const since = heard ? ` What is shown is from ${heard.toLocaleTimeString()}.` : "";
       [lost.textContent, lost.hidden] = [`Lost the server, and trying again.${since}`, false];
-      if (fleet) fleet.isLost = true;
+      if (fleet) doubt();
       page?.update();
       await new Promise((resolve) => setTimeout(resolve, 1000));
     }
+  }
+}
+
+// "Drained" is true only for as long as the server keeps saying so.
+function doubt() {
+  const { drained, draining, held = 0 } = { draining: 0, drained: 0, ...fleet.summary.drains };
+  Object.assign(fleet, { isLost: true, summary: { ...fleet.summary, drains: { held: held + drained + draining } } });
+  for (const node of fleet.nodes.values()) {
+    if (node.drain) fleet.changed.add(Object.assign(node, { drain: "held" }).name);
   }
 }
 

@@ -3,7 +3,7 @@
 import { card, field, h, meter, nodeLink, show, table, text } from "./dom.js";
 import { eventTable } from "./events.js";
 import { FleetMap, LEGEND } from "./map.js";
-import { amount, count, counts, resources } from "./words.js";
+import { amount, byName, count, counts, resources } from "./words.js";
 
 const USUAL_GROUPS = ["zone", "topology.kubernetes.io/zone", "rack", "gpu_model"];
 const chosen = { group: null, filter: "" }; // kept from one visit to the next
@@ -56,9 +56,11 @@ function totals({ summary, stranded, slurm, nodes }) {
 
 function attention({ nodes, isLost }) {
   const out = [...nodes.values()].filter((node) => node.drain || node.status !== "ready");
+  const urgency = (node) => (node.status !== "ready" ? 0 : node.drain === "drained" ? 2 : 1);
+  out.sort((a, b) => urgency(a) - urgency(b) || byName(a.name, b.name));
   const verdict = ({ drain }) =>
     isLost ? "unknown" : drain === "drained" ? text("good", "yes, drained") : drain ? text("held", "not yet, draining") : "no hold";
-  const rows = out.slice(0, 12).map((node) => [
+  const rows = out.slice(0, 100).map((node) => [
     nodeLink(node.name),
     text(node.status === "ready" ? "" : "bad", node.status),
     count(node.workloads),

@@ -1,7 +1,7 @@
 // The fleet on one canvas: a cell for each node, with a bar for each GPU. Only changed cells are painted.
 
 import { h } from "./dom.js";
-import { count } from "./words.js";
+import { byName, count } from "./words.js";
 
 export const LEGEND = [
   ["empty", "load0"], ["<25%", "load1"], ["<50%", "load2"], ["<75%", "load3"], ["<90%", "load4"], ["full", "load5"],
@@ -12,7 +12,6 @@ const STEPS = [0, 24, 49, 74, 89, Infinity];
 const MOST_GROUPS = 200;
 const CELLS_AT_ONCE = 1000;
 const TITLE = 22;
-const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 // The more nodes there are, the smaller a cell: [up to so many, width, height, gap].
 const SIZES = [[120, 104, 50, 6], [600, 36, 24, 3], [8000, 18, 13, 2], [40000, 7, 7, 1], [Infinity, 3, 3, 1]];
@@ -74,23 +73,27 @@ export class FleetMap {
     return [...groups].sort(([a], [b]) => byName(a, b));
   }
 
-  // Groups are blocks of one width, as many across as there is room for.
+  // Groups are blocks of one width, as many across as there is room for. A far larger one takes a whole row.
   #layOut(group, filter) {
     const groups = this.#groups(group, filter);
     const total = groups.reduce((sum, [, nodes]) => sum + nodes.length, 0);
     let [, width, height, gap] = SIZES.find(([most]) => total <= most);
     const [room, gutter, titles] = [this.canvas.clientWidth, 18, []];
-    const across = Math.max(Math.min(groups.length, Math.floor(room / Math.max(3 * (width + gap) + gutter, 170))), 1);
-    const span = (room + gutter) / across;
-    const perRow = Math.max(Math.floor((span - gutter + gap) / (width + gap)), 1);
-    if (width > 60) width = Math.floor((span - gutter + gap) / perRow) - gap; // named cells fill their block
+    const narrowest = Math.max(3 * (width + gap) + gutter, 170);
+    const slots = Math.max(Math.min(Math.floor((room + gutter) / narrowest), groups.length), 1);
+    const slot = (room + gutter) / slots;
+    const fitting = (span) => Math.max(Math.floor((span - gutter + gap) / (width + gap)), 1);
+    if (width > 60) width = Math.floor((slot - gutter + gap) / fitting(slot)) - gap; // named cells fill their block
     this.#size = { width, height };
-    let [top, bottom] = [0, 0];
+    let [top, bottom, taken] = [0, 0, 0];
     this.#cells.clear();
-    groups.forEach(([title, nodes], index) => {
-      if (index % across === 0) top = bottom;
-      const left = Math.round((index % across) * span);
-      titles.push([title, count(nodes.length), left, top + 13]);
+    groups.forEach(([title, nodes]) => {
+      const wanted = nodes.length > 16 * fitting(slot) && nodes.length > (1.5 * total) / groups.length ? slots : 1;
+      if (taken + wanted > slots) [top, taken] = [bottom, 0];
+      const [left, span] = [Math.round(taken * slot), wanted * slot];
+      const perRow = fitting(span);
+      taken += wanted;
+      titles.push([title, count(nodes.length), left, top + 13, span]);
       nodes.forEach(({ name }, at) => {
         const [x, y] = [left + (at % perRow) * (width + gap), top + TITLE + Math.floor(at / perRow) * (height + gap)];
         this.#cells.set(name, { name, x, y });
@@ -103,7 +106,7 @@ export class FleetMap {
     Object.assign(this.canvas, { width: room * devicePixelRatio, height: bottom * devicePixelRatio });
     this.canvas.style.height = `${bottom}px`;
     context.scale(devicePixelRatio, devicePixelRatio);
-    for (const [title, size, x, y] of titles) {
+    for (const [title, size, x, y, span] of titles) {
       const used = this.#write(title, x, y, span - gutter - 44, "text", "600 13px");
       this.#write(size, x + used + 8, y, 44, "dim", "12px");
     }
@@ -114,7 +117,10 @@ export class FleetMap {
   #write(words, x, y, room, colour, font) {
     const context = this.#context;
     Object.assign(context, { font: `${font} system-ui, sans-serif`, fillStyle: this.#colours[colour] });
-    while (words.length > 2 && context.measureText(words).width > room) words = `${words.slice(0, -2)}…`;
+    const whole = words; // names tend to differ at their ends, so the middle goes
+    for (let kept = Math.min(whole.length, 80) >> 1; kept && context.measureText(words).width > room; kept--) {
+      words = `${whole.slice(0, kept)}…${whole.slice(-kept)}`;
+    }
     context.fillText(words, x, y);
     return context.measureText(words).width;
   }

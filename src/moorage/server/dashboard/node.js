@@ -26,7 +26,10 @@ export function nodePage(fleet, name) {
       show(rest, h("div", { className: "columns" }, books(node), node.devices.length > 0 && devices(node, workloads.items)), placed(workloads));
     } catch (error) {
       askedAt = -Infinity;
-      if (error.status === 404) show(top, h("h1", null, name), text("bad", error.message));
+      if (error.status === 404) {
+        show(top, h("h1", null, name), text("bad", error.message));
+        [drain, rest].forEach((each) => show(each));
+      }
     }
     judge();
   });
@@ -42,7 +45,11 @@ export function nodePage(fleet, name) {
     await poll(true);
   }
 
-  drain.onclick = ({ target }) => target.name === "undrain" && change("DELETE", target.value);
+  drain.onclick = async ({ target }) => {
+    if (target.name !== "undrain") return;
+    await change("DELETE", target.value);
+    controls.elements.reason.focus();
+  };
   const controls = form(
     ({ reason }) => change("PUT", "admin", { reason }),
     field("Reason", h("input", { name: "reason", maxLength: 1024, size: 36 })),

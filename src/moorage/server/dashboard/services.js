@@ -20,9 +20,11 @@ export function servicesPage() {
 function service({ tenant, name, workers }) {
   const most = Math.max(1, ...workers.map((each) => each.in_flight));
   const rows = workers.map((each) => [
-    each.workload, nodeLink(each.node), `${each.address ?? ""}:${each.port}`, count(each.in_flight), meter(each.in_flight, most, false),
+    each.workload, nodeLink(each.node), `${each.address ?? ""}:${each.port}`,
+    each.healthy === false ? text("bad", "failing") : each.healthy ? "healthy" : "unknown",
+    count(each.in_flight), meter(each.in_flight, most, false),
   ]);
-  return card(fullName(tenant, name), table(["worker", "node", "address", "in flight", ""], rows, "No worker is in service."));
+  return card(fullName(tenant, name), table(["worker", "node", "address", "health", "in flight", ""], rows, "No worker is in service."));
 }
 
 function gatewayCard(gateways) {

@@ -2,6 +2,7 @@
 
 const STANDARD = ["cpu", "memory", "disk", "gpu"];
 
+export const byName = new Intl.Collator("en", { numeric: true }).compare;
 export const count = (number) => number.toLocaleString("en", { maximumFractionDigits: 2 });
 export const fullName = (tenant, name) => (tenant ? `${tenant}/${name}` : name);
 
