@@ -73,7 +73,7 @@ def shown(server):
     found = {name: server.http.get(f"/v1/{name}").json()["items"] for name in LISTS}
     found["tokens"] = [each for each in found["tokens"] if each["role"] != "node"]
     for each in (*found["nodes"], *found["gateways"], *found["services"][0]["workers"]):
-        for key in ("credential", "silent", "traffic", "in_flight"):
+        for key in ("credential", "silent", "traffic", "in_flight", "healthy"):
             each.pop(key, None)
     return found
 
