@@ -48,9 +48,10 @@ def test_an_original_is_stopped_only_when_every_gateway_has_let_go(fleet):
     assert beat(fleet, a=2) == ["b"]
     fleet.tick()
     assert (fleet.placement("w").state, why(fleet)) == ("running", ["has 2 requests in flight"])
-    beat(fleet, b=1)
-    fleet.tick()
-    assert (fleet.placement("w").state, why(fleet)) == ("stopping", [])
+    for healthy, state in ((False, "running"), (True, "stopping")):
+        traffic = [Traffic(fleet.placement("w").replaced_by, "b", 1, healthy)]
+        fleet.gateway_heartbeat("g", "chat", traffic=traffic, seen=fleet.last_change())
+        assert (fleet.placement("w").state, why(fleet)) == (state, [])
 
 
 @pytest.mark.parametrize(
