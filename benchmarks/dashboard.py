@@ -11,13 +11,14 @@ import random
 import shutil
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from itertools import count
 from statistics import median
 
 import uvloop
 from harness import TOKEN, database, drive, server
 from playwright.async_api import async_playwright
 
-NODES, PLACEMENTS, OPEN, ROUNDS = 5_000, 12_000, 10, 5
+NODES, LIVE, OPEN, ROUNDS, SECONDS = 5_000, 8_000, 10, 7, 6
 
 
 @asynccontextmanager
@@ -59,16 +60,21 @@ async def browsers(port):
 browsers.longest = []
 
 
-async def rate(port, watchers):
-    wanted = {"cpu": 4, "memory": "16Gi", "gpu": 0.5}
-    names = [f"/v1/workloads/w{i}" for i in range(PLACEMENTS)]
+async def rate(port, watchers, numbers):
+    """Each placement comes with the release of an old one, so the fleet stays as full."""
+    wanted, placed = {"cpu": 4, "memory": "16Gi", "gpu": 0.5}, []
+
+    def calls(end):
+        while time.perf_counter() < end:
+            placed.append(number := next(numbers))
+            yield 201, "PUT", f"/v1/workloads/w{number}", wanted
+            if number >= LIVE:
+                yield 200, "DELETE", f"/v1/workloads/w{number - LIVE}"
+
     async with watchers:
-        await asyncio.sleep(3)
-        started = time.perf_counter()
-        await drive(port, ((201, "PUT", name, wanted) for name in names))
-        seconds = time.perf_counter() - started
-    await drive(port, ((200, "DELETE", name) for name in names))
-    return PLACEMENTS / seconds
+        await asyncio.sleep(1)
+        await drive(port, calls(time.perf_counter() + SECONDS))
+    return len(placed) / SECONDS
 
 
 async def measure(port):
@@ -79,11 +85,14 @@ async def measure(port):
     await drive(port, nodes)
     cases = {"none": lambda _: nullcontext(), "feeds": feeds, "browsers": browsers}
     rates = {name: [] for name in cases}
+    numbers = count()
+    for _ in range(3):  # until the history that a server keeps has stopped growing
+        await rate(port, nullcontext(), numbers)
     for _ in range(ROUNDS):
         for name in random.sample(list(cases), len(cases)):
-            rates[name].append(await rate(port, cases[name](port)))
+            rates[name].append(await rate(port, cases[name](port), numbers))
     for name, found in rates.items():
-        ratio = median(found) / median(rates["none"])
+        ratio = median(a / b for a, b in zip(found, rates["none"], strict=True))
         print(
             f"| {name} | {median(found):,.0f} ({min(found):,.0f} to {max(found):,.0f}) | {ratio:.2f} |"
         )

@@ -87,7 +87,7 @@ def schedule(nodes, pods, scheduler, setting):
 
 
 async def _schedule(folder, nodes, pods, scheduler):
-    async with api.connect(f"{folder}/kubeconfig") as cluster:
+    async with api.Api(f"{folder}/kubeconfig") as cluster:
         calls = iter([*(("/api/v1/nodes", n) for n in nodes), *((PODS, p) for p in pods)])
 
         async def create():

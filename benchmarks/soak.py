@@ -23,7 +23,7 @@ from statistics import median
 import proxying
 import psutil
 import uvloop
-from harness import TOKEN
+from harness import TOKEN, drive
 
 from moorage import Node, Unplaceable, Workload
 from moorage.client import AsyncClient, Client
@@ -56,6 +56,15 @@ async def churn(client, counts, name):
         await client.release(name, tenant=own["tenant"])
         counts["placements"] += 1
         await asyncio.sleep(0.02)
+
+
+def history():
+    """Enough calls to fill what a server keeps, up to its bounds: events, answers and ended workloads."""
+    for number in range(60_000):
+        workload = {"ttl": 60, "labels": {"run": number}, "node": "bulk"}
+        yield 201, "PUT", f"/v1/workloads/e{number}?tenant=e{number}", workload, f"put{number}"
+        if (old := number - 500) >= 0:
+            yield 200, "DELETE", f"/v1/workloads/e{old}?tenant=e{old}", None, f"delete{old}"
 
 
 async def run_on_agents(client, counts):
@@ -127,6 +136,7 @@ def main():
         stack.enter_context(proxying.workers([worker], 0.005))
         admin.put_node(Node("bulk", cpu=1_000, address="127.0.0.1", heartbeat=False))
         admin.adopt(Workload("worker", service="chat", port=worker), "bulk")
+        uvloop.run(drive(port, history()))
         agents = [agent(name) for name in ("steady", "killed")]
         flags = "--service", "chat", "--policy", "prefix-aware"
         proxies = [start("gateway", "--listen", f"127.0.0.1:{each}", *flags) for each in gateways]

@@ -84,7 +84,7 @@ def test_a_cordon_drains_and_only_our_drain_is_lifted(cluster, new_slurm, sync):
 
 def test_a_pod_that_goes_between_the_list_and_the_write_is_harmless(cluster, new_slurm, sync):
     async def run():
-        async with api.connect() as kube:
+        async with api.Api() as kube:
             return await slurm_pods.Sync(kube, slurm, "slurm", "app=slurmd").once()
 
     def deadlines(_):

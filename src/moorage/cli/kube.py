@@ -90,14 +90,14 @@ def _run(kubeconfig: str | None, program: Callable[["Api"], Awaitable[None]]) ->
     import uvloop
 
     from moorage.cli import logs
-    from moorage.kube.api import connect
+    from moorage.kube.api import Api
 
     async def main() -> None:
         if task := asyncio.current_task():
             for each in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(each, task.cancel)
         with suppress(asyncio.CancelledError):
-            async with connect(kubeconfig) as api:
+            async with Api(kubeconfig) as api:
                 await program(api)
 
     logs.as_json()

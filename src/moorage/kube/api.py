@@ -7,9 +7,9 @@ HTTP library, and are decoded into the few fields that we read: its own models a
 import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import aiohttp
 import msgspec
@@ -67,11 +67,25 @@ def decode(raw: bytes | Raw, kind: type[T]) -> T:
 
 
 class Api:
-    def __init__(self, session: aiohttp.ClientSession, source: str | None) -> None:
-        self.namespace = "default"
-        self._session, self._source = session, source
+    """By a kubeconfig, or "in-cluster". The default is KUBECONFIG, the pod's account, or ~/.kube/config.
 
-    async def sign_in(self) -> None:
+    It can be entered many times, and signs in once: that may run a cloud's slow program.
+    """
+
+    def __init__(self, kubeconfig: str | None = None) -> None:
+        self.namespace = "default"
+        self._source, self._is_signed_in = kubeconfig, False
+
+    async def __aenter__(self) -> Self:
+        if not self._is_signed_in:
+            await self._sign_in()
+        self._session = aiohttp.ClientSession(headers={"user-agent": "moorage"})
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def _sign_in(self) -> None:
         """No error may quote the file, which holds secrets."""
         config, source = Configuration(), self._source or os.environ.get("KUBECONFIG")
         if not source:
@@ -94,7 +108,7 @@ class Api:
             raise InvalidInput(f"cannot sign in to Kubernetes with {source}: {cause}") from None
         if not config.verify_ssl:
             trust.check_hostname, trust.verify_mode = False, ssl.CERT_NONE
-        self._config, self._trust = config, trust
+        self._config, self._trust, self._is_signed_in = config, trust, True
 
     async def call(self, method: str, path: str, body: object = None, **query: str) -> bytes:
         with self._failures():
@@ -159,7 +173,7 @@ class Api:
         async with answer:
             error = _error(answer.status, await answer.read())
         if answer.status == 401:  # a token that has run out may have a successor
-            await self.sign_in()
+            await self._sign_in()
         raise error
 
     @contextmanager
@@ -185,12 +199,3 @@ def _error(status: int, body: bytes | Raw) -> MoorageError:
     if not 400 <= status < 500:
         return Unavailable(message)
     return (Forbidden if status in (401, 403) else Refused)(status, message)
-
-
-@asynccontextmanager
-async def connect(kubeconfig: str | None = None) -> AsyncIterator[Api]:
-    """By a file, or "in-cluster". The default is KUBECONFIG, the pod's account, or ~/.kube/config."""
-    async with aiohttp.ClientSession(headers={"user-agent": "moorage"}) as session:
-        api = Api(session, kubeconfig)
-        await api.sign_in()
-        yield api

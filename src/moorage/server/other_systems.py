@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -20,6 +21,9 @@ from moorage.model.errors import Conflict, InvalidInput, MoorageError, NotFound
 from moorage.server.settings import Settings
 from moorage.server.term import Term
 from moorage.slurm import SlurmControl, draining, rules
+
+if TYPE_CHECKING:
+    from moorage.kube.api import Api
 
 BUSY_SECONDS = 1  # between looks, while a node is held or a lift is owed
 IDLE_SECONDS = 30
@@ -33,7 +37,7 @@ log = structlog.get_logger()
 
 
 def of(settings: Settings) -> dict[str, Look | None]:
-    """A bad setting stops the start."""
+    """A bad URL or token file, or a missing extra, stops the start."""
     owner, where, config = settings.drain_owner, settings.slurm, settings.kubeconfig
     looks: dict[str, Look | None] = {"slurm": None, "kubernetes": None}
     if where == "scontrol":
@@ -43,7 +47,9 @@ def of(settings: Settings) -> dict[str, Look | None]:
         looks["slurm"] = partial(_in_slurm, SlurmControl.rest(where, token=token, owner=owner))
     if config is not None:
         kube.check_extra()
-        looks["kubernetes"] = partial(_in_kubernetes, config, owner)
+        from moorage.kube.api import Api
+
+        looks["kubernetes"] = partial(_in_kubernetes, Api(config), owner)
     return looks
 
 
@@ -117,10 +123,10 @@ async def _in_slurm(
 
 
 async def _in_kubernetes(
-    config: str, owner: str, term: Term, reasons: Mapping[str, str], free: Collection[str]
+    cluster: "Api", owner: str, term: Term, reasons: Mapping[str, str], free: Collection[str]
 ) -> Blockers:
-    from moorage.kube import api, evicting
+    from moorage.kube import evicting
 
-    async with api.connect(config) as cluster:
+    async with cluster:
         await evicting.uncordon(cluster, owner, free)
         return await evicting.hold(cluster, owner, reasons)
