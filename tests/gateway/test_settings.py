@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import time
 
 import pytest
 import trustme
@@ -100,6 +101,12 @@ def test_tls_on_both_sides(workers, gateway, tmp_path):
         assert started.http.post("/", content=body).content == body
     assert (impostor.seen, len({each.port for each in good.seen})) == ([], 1)
     assert "certificate verify failed" in started.logged("request failed")[0]["cause"]
+
+    for size in (3_950_000, 4_280_000):  # about what the kernel buffers, so the end is ours to hold
+        good.says(reply(b"x" * size, lines=b"connection: close\r\n"), close=True)
+        with started.http.stream("GET", "/", headers={"connection": "close"}) as late:
+            time.sleep(3)
+            assert len(late.read()) == size
 
 
 def image(url):
