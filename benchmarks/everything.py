@@ -1,4 +1,4 @@
-"""Runs every benchmark in turn, which takes about half an hour.
+"""Runs every benchmark in turn, which takes about 45 minutes.
 
     python benchmarks/everything.py --openb FOLDER --mooncake FILE --routers PYTHON
 
