@@ -70,8 +70,12 @@ def request_text(workload: Workload) -> str:
     return ", ".join(f"{describe(r, n, math.ceil)} {r}" for r, n in needs.items()) or "nothing"
 
 
+def full_name(tenant: str | None, name: str) -> str:
+    return f"{tenant}/{name}" if tenant else name
+
+
 def name_text(workload: Workload) -> str:
-    return workload.name if workload.tenant is None else f"{workload.tenant}/{workload.name}"
+    return full_name(workload.tenant, workload.name)
 
 
 def devices_text(placement: Placement) -> str:

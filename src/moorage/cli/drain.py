@@ -130,7 +130,7 @@ def _picture(status: DrainStatus) -> Group:
     rows = (
         [
             b.source,
-            f"{b.tenant}/{b.name}" if b.tenant else b.name,
+            display.full_name(b.tenant, b.name),
             b.reason,
             remote.moment(b.deadline),
         ]

@@ -117,7 +117,7 @@ def gateways(tenant: remote.TenantName = None, as_json: options.AsJson = False) 
     rows = (
         [
             each.name,
-            _full_name(each.tenant, each.service),
+            display.full_name(each.tenant, each.service),
             f"{len(each.nodes):,}",
             "silent" if each.silent else f"{sum(t.in_flight for t in each.traffic):,}",
         ]
@@ -138,7 +138,7 @@ def services(
     if as_json:
         return remote.print_json({"services": found})
     rows = [
-        [_full_name(service.tenant, service.name), *row]
+        [display.full_name(service.tenant, service.name), *row]
         for service in found
         for row in [
             [
@@ -168,7 +168,3 @@ def fence(
     if as_json:
         return remote.print_json(fenced)
     return display.say(f"{fenced.name} is fenced")
-
-
-def _full_name(tenant: str | None, name: str) -> str:
-    return name if tenant is None else f"{tenant}/{name}"

@@ -165,4 +165,4 @@ def _show(plan: Plan, as_json: bool, everything: bool) -> None:
 
 
 def _rows(steps: Sequence[Step]) -> list[list[str]]:
-    return [[f"{s.tenant}/{s.workload}" if s.tenant else s.workload, s.source, s.to] for s in steps]
+    return [[display.full_name(s.tenant, s.workload), s.source, s.to] for s in steps]

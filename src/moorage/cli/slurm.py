@@ -1,7 +1,7 @@
 """`moorage slurm`. It talks to Slurm itself, and needs no server."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -51,13 +51,13 @@ def expanded(nodes: list[str] | None) -> list[str] | None:
     return list(dict.fromkeys(names)) or None
 
 
-def known(slurm: SlurmControl, nodes: list[str] | None) -> list[str]:
+def known(slurm: SlurmControl, nodes: list[str] | None) -> Mapping[str, SlurmNode]:
     """One misspelt name stops a command before it has changed anything."""
     found = slurm.status(expanded(nodes))
     if found.missing:
         more = f" and {len(found.missing) - 1:,} more" if len(found.missing) > 1 else ""
         raise NotFound(f"Slurm has no node {quote(found.missing[0])}{more}")
-    return list(found.nodes)
+    return found.nodes
 
 
 def state_text(node: SlurmNode) -> str:
@@ -69,7 +69,7 @@ def end_text(deadline: Deadline) -> str:
 
 
 def change_each(
-    names: list[str], change: Callable[[str], object], done: str, as_json: bool
+    names: Collection[str], change: Callable[[str], object], done: str, as_json: bool
 ) -> None:
     changed = []
     for name in names:
@@ -78,7 +78,7 @@ def change_each(
         if not as_json:
             display.say(f"{name} {done if wrote else 'needs no change'}")
     if as_json:
-        display.print_json({"nodes": names, "changed": changed})
+        display.print_json({"nodes": list(names), "changed": changed})
 
 
 @app.command()
@@ -135,9 +135,8 @@ def pick(
 ) -> None:
     """Name the nodes that are cheapest to give up."""
     with connect(url, scontrol) as slurm:
-        among = known(slurm, nodes)
-        if in_service:
-            among = [n for n, node in slurm.status(among).nodes.items() if not rules.is_out(node)]
+        listed = known(slurm, nodes).items()
+        among = [name for name, node in listed if not (in_service and rules.is_out(node))]
         names = slurm.pick(count, among)
     if as_json:
         display.print_json({"nodes": names})

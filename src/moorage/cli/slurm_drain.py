@@ -60,7 +60,7 @@ def reboot(
     """Reboot drained nodes, always with scontrol. They come back drained."""
     end = time.monotonic() + patience_of(wait, timeout)
     with SlurmControl.scontrol(owner=owner) as slurm:
-        names = commands.known(slurm, nodes)
+        names = list(commands.known(slurm, nodes))
         commands.change_each(names, partial(slurm.reboot, force=force), "is rebooting", as_json)
         while wait:
             time.sleep(POLL_SECONDS)

@@ -22,9 +22,8 @@ def drain(state: FleetState, book: Book, hold: Hold) -> None:
     if len(holds) > limits.ITEMS:
         raise InvalidInput(f"a node is limited to {limits.ITEMS} holds")
     if book.machine.sharing and not book.holds:
-        book.fenced_by = (
-            None  # it may have been switched on since, and given work that we never saw
-        )
+        # It may have been switched on since, and given work that we never saw.
+        book.fenced_by = None
     state.held.setdefault(book.name, state.next_id())
     _set_holds(state, book, holds.values(), "held")
     press(state, book)

@@ -85,6 +85,10 @@ class Columns:
             self.room.setdefault(resource, now)
             self.room_when_empty.setdefault(resource, when_empty)
 
+    def is_hard(self, resource: str) -> bool:
+        """Whether a request must fit in what is free of it."""
+        return resource == "gpu" or self.room.get(resource) is self.free.get(resource)
+
     def changed_since(self, version: int) -> Rows:
         """The rows that changed, perhaps with repeats. All of them, when that is the cheaper."""
         count = self.version - version

@@ -48,7 +48,7 @@ def could_ever_fit(
         sum(shape.request.get(resource, 0) * n for shape, n in gang.items())
         <= sum(np.maximum(allocatable[anywhere], 0).tolist())
         for resource, allocatable in columns.allocatable.items()
-        if resource == "gpu" or columns.room[resource] is columns.free[resource]
+        if columns.is_hard(resource)
     )
 
 

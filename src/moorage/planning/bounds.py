@@ -9,10 +9,6 @@ from moorage.placement.book import Book
 from moorage.placement.columns import Columns
 
 
-def is_hard(columns: Columns, resource: str) -> bool:
-    return resource == "gpu" or columns.room.get(resource) is columns.free.get(resource)
-
-
 def fewest(amounts: Iterable[int], wanted: int) -> int | None:
     """How many of the largest it takes to make up `wanted`. None if all of them do not."""
     totals = accumulate(sorted(amounts, reverse=True), initial=0)
@@ -23,7 +19,7 @@ def nodes_in_use(columns: Columns, fixed: Collection[Book], others: Collection[B
     """The `fixed` nodes cannot be emptied. What is on the `others` needs their room, or more nodes."""
     leaving = [each.request for book in others for each in book.placements.values()]
     more = int(bool(leaving and not fixed))
-    for resource in filter(lambda r: is_hard(columns, r), columns.free):
+    for resource in filter(columns.is_hard, columns.free):
         wanted = sum(each.resources.get(resource, 0) for each in leaving)
         wanted -= sum(max(book.free.get(resource, 0), 0) for book in fixed)
         rooms = (max(b.free.get(resource, 0), 0) + _held(b, resource) for b in others)
@@ -41,7 +37,7 @@ def moves_for(
     """Off this node, to make room there. None if moving them all would not."""
     least = 0
     for resource, amount in wanted.resources.items():
-        if is_hard(columns, resource):
+        if columns.is_hard(resource):
             freed = (book.charge(each).get(resource, 0) for each in movable)
             count = fewest(freed, amount - book.free.get(resource, 0))
             if count is None:
@@ -56,7 +52,7 @@ def left_out(columns: Columns, workloads: Collection[Workload]) -> tuple[int, st
     placed = (each for book in columns.books for each in book.placements.values())
     can_shrink = any(shape_of(each.request).gpu_memory for each in placed)  # on a larger device
     for resource in dict.fromkeys(r for each in workloads for r in each.resources):
-        if is_hard(columns, resource) and not (can_shrink and resource == "gpu"):
+        if columns.is_hard(resource) and not (can_shrink and resource == "gpu"):
             amounts = [each.resources.get(resource, 0) for each in workloads]
             free = columns.free.get(resource, columns.zeros)[available].tolist()
             excess = sum(amounts) - sum(max(each, 0) for each in free)

@@ -88,7 +88,7 @@ class Search:
         columns, kept = self.sketch.columns, self._in_use.copy()
         spare = {r: sum(free[kept].tolist()) for r, free in columns.free.items()}
         for book in self._in_turn():
-            room = {r: n for r, n in book.allocatable.items() if bounds.is_hard(columns, r)}
+            room = {r: n for r, n in book.allocatable.items() if columns.is_hard(r)}
             if all(spare[resource] >= amount for resource, amount in room.items()):
                 kept[book.row] = False
                 spare |= {resource: spare[resource] - amount for resource, amount in room.items()}

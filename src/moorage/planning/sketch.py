@@ -11,7 +11,6 @@ from moorage.model.records import Placement
 from moorage.model.workload import Workload, shape_of
 from moorage.placement.arrays import Floats, Mask
 from moorage.placement.book import Book
-from moorage.planning import bounds
 from moorage.planning.plans import Step
 
 IsLate = Callable[[], bool]
@@ -50,7 +49,7 @@ class Sketch:
     def target(self, placement: Placement, allowed: Mask) -> Book | None:
         """A resource that admits without end is kept within what is free, or all would end on one node."""
         for resource, amount in placement.request.resources.items():
-            if not bounds.is_hard(self.columns, resource):
+            if not self.columns.is_hard(resource):
                 allowed = allowed & (self.columns.free[resource] >= amount)
         avoid = [*np.flatnonzero(~allowed).tolist(), self.engine.book_of(placement).row]
         for _ in range(MOST_TRIES):
