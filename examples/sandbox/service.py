@@ -37,6 +37,7 @@ class Sandboxes:
 
     def pause(self, name):
         self.client.pause(name)
+        wait_for(lambda: self.client.placement(name).cause is None)  # `asked`, until it is done
 
     def resume(self, name):
         self.client.resume(name)

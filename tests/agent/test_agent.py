@@ -23,16 +23,16 @@ esac
 
 @pytest.fixture
 def server(serve):
-    return serve(heartbeat_interval=0.5)
+    return serve(heartbeat_interval=0.5, paused_weight={"cpu": 0})
 
 
 @pytest.fixture
 def start_agent(server, agent, file, tmp_path):
     (script := file("runtime", RUNTIME)).chmod(0o755)
     (tmp_path / "there").mkdir()
-    flags = [f"--{verb}={script} {verb}" for verb in ("start", "stop", "list")]
 
-    def start(token):
+    def start(token, more=()):
+        flags = [f"--{verb}={script} {verb}" for verb in ("start", "stop", "list", *more)]
         process = agent(server, token, "--name=n", "--cpu=4", "--gpu=2", "--zone=a", *flags)
         eventually(lambda: '"joined"' in process.log.read_text())
         return process
@@ -78,6 +78,34 @@ def test_a_start_that_fails_and_a_workload_that_dies_both_free_their_room(
         "failed"
     ] * 2
     assert server.admin.node("n").charged["cpu"] == 0
+    assert server.admin.placement("stillborn").fault == "start exited with 1"
+
+
+def fault_and_charge(server):
+    return server.admin.placement("w").fault, server.admin.node("n").charged["cpu"]
+
+
+def test_room_is_given_up_only_by_a_pause_that_works(server, start_agent, tmp_path):
+    start_agent(server.admin.create_token("join").secret, more=("pause", "resume"))
+    server.admin.place(Workload("w", cpu=4))
+    reaches(server, "w", "running")
+    (tmp_path / "fail-pause").touch()
+    server.admin.pause("w")
+    eventually(lambda: fault_and_charge(server) == ("pause exited with 1", 4_000))
+    assert server.admin.place(Workload("next", cpu=4, wait=True)).state == "queued"
+    (tmp_path / "fail-pause").unlink()
+    reaches(server, "next", "running")
+    assert fault_and_charge(server) == (None, 4_000)
+
+
+def test_an_agent_that_cannot_pause_says_so(server, running):
+    server.admin.place(Workload("w", cpu=4))
+    reaches(server, "w", "running")
+    server.admin.pause("w")
+    unable = "pause is not among this agent's commands"
+    eventually(lambda: fault_and_charge(server) == (unable, 4_000))
+    server.admin.resume("w")
+    eventually(lambda: fault_and_charge(server) == (None, 4_000))
 
 
 def test_a_drain_waits_for_a_stop_that_works_a_list_that_works_and_no_orphan(
@@ -94,6 +122,7 @@ def test_a_drain_waits_for_a_stop_that_works_a_list_that_works_and_no_orphan(
     eventually(
         lambda: "stop w" in (tmp_path / "calls").read_text() and blockers() == ["w", "stranger"]
     )
+    eventually(lambda: "stop exited with 1" in server.admin.drain_status("n").blockers[0].reason)
     (tmp_path / "fail-stop").unlink()
     eventually(lambda: blockers() == ["stranger"])
     (tmp_path / "there/stranger").unlink()

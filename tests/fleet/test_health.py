@@ -149,3 +149,20 @@ def test_a_stranger_with_a_workloads_name_does_not_pass_for_it(clock):
     fleet.place(Workload("redis"))
     fleet.heartbeat("n0", workloads=["redis"])
     assert (fleet.placement("redis").state, fleet.node("n0").orphans) == ("reserved", ("redis",))
+
+
+def test_an_agents_word_of_an_earlier_pause_frees_nothing():
+    fleet = Fleet([Node("a", cpu=4, agent="runs")], paused_weight={"cpu": 0})
+    there = [f"moorage-{fleet.place(Workload('w', cpu=4)).id}"]
+
+    def free_after_word(seen):
+        fleet.heartbeat("a", workloads=there, paused=there, seen=seen)
+        return fleet.node("a").free["cpu"]
+
+    assert free_after_word(fleet.last_change()) == 0
+    assert (fleet.pause("w").cause, fleet.node("a").free["cpu"]) == ("asked", 0)
+    first = fleet.last_change()
+    assert (free_after_word(first), fleet.pause("w").cause) == (4_000, None)
+    fleet.resume("w")
+    fleet.pause("w")
+    assert (free_after_word(first), free_after_word(fleet.last_change())) == (0, 4_000)

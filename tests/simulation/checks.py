@@ -53,12 +53,16 @@ class History:
             )
 
 
+def is_asleep(placement):
+    return placement.state == "paused" and placement.cause is None
+
+
 def used(placements):
     """By resource, and by the index of each device."""
     total = {"cpu": 0, "memory": 0, 0: 0, 1: 0, 2: 0, 3: 0}
     for each in placements:
         wanted = each.request.resources
-        if each.state == "paused":
+        if is_asleep(each):
             total["memory"] += wanted["memory"] // 2
         else:
             total["cpu"] += wanted["cpu"]
@@ -72,7 +76,7 @@ def books(state, machines, asleep):
     """One that was paused is charged in full once it is stopping or lost, though it is still `asleep`."""
     by_node, held = {name: [] for name in machines}, Counter()
     for each in state.placements.values():
-        if each.state == "paused":
+        if is_asleep(each):
             asleep.add(each.id)
         elif each.state in ("running", "reserved"):
             asleep.discard(each.id)
@@ -87,7 +91,8 @@ def books(state, machines, asleep):
         real = total
         if book.free["cpu"] < 0 or book.free["memory"] < 0:
             real = used(
-                structs.replace(p, state="paused") if p.id in asleep else p for p in placements
+                structs.replace(p, state="paused", cause=None) if p.id in asleep else p
+                for p in placements
             )
         for resource in ("cpu", "memory"):
             assert book.free[resource] == has[resource] - total[resource], "the books have leaked"
@@ -104,6 +109,8 @@ def world(history, machines):
     for machine in machines.values():
         for id in (*machine.processes, *machine.starting):
             assert id in history.placements, "room was freed while its process runs"
+            if machine.has_agent and is_asleep(history.placements[id]):
+                assert id in machine.paused, "charged as paused while it runs"
 
 
 def drained(fleet, state, machines, gateways):

@@ -230,6 +230,7 @@ class Simulation:
 
     def progress(self):
         machine = self.rng.choice(list(self.machines.values()))
+        machine.can_pause = self.rng.random() < 0.7
         if machine.starting:
             id, placement = machine.starting.popitem()
             if self.rng.random() < 0.9:

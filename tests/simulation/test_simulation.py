@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from msgspec import structs
 
-from moorage.fleet import gateways, heartbeats, restoring
+from moorage.fleet import gateways, heartbeats, lifecycle, restoring
 from moorage.fleet.queue import Queue
 from moorage.fleet.quotas import Quotas
 from moorage.placement import filters
@@ -22,7 +22,9 @@ def _check_every_fleet():
 
 def test_nothing_goes_wrong_in_a_short_batch():
     causes = sum((simulate(seed, 3_000) for seed in range(20)), Counter())
-    happened = "queued placed expired failed fenced lost found paused replacing rolled down lifted"
+    happened = (
+        "queued placed expired failed fenced lost found pausing paused replacing rolled down lifted"
+    )
     assert [each for each in happened.split() if causes[each] < 5] == []
 
 
@@ -48,7 +50,14 @@ BUGS = {
     ),
     "on another tenant's node": wrapped(filters, "fixed", lambda f, *a: list(f(*a))[1:]),
     "room was freed while its process runs": wrapped(
-        heartbeats, "_settle", lambda f, *a: f(*a[:-1], 2**53)
+        heartbeats, "_settle", lambda f, s, b, listing: f(s, b, listing._replace(seen=2**53))
+    ),
+    "charged as paused while it runs": (
+        lifecycle,
+        "pause",
+        lambda s, p: (
+            lifecycle.change(s, p, "paused", state="paused") if p.state == "running" else p
+        ),
     ),
     "while a gateway sends there": wrapped(
         gateways, "still_routing", lambda f, s, b: (x for x in f(s, b) if "silent" not in x.reason)

@@ -16,6 +16,7 @@ class Machine:
         self.name, self.has_agent, self.is_listed = name, agent == "runs", agent != "none"
         self.is_on = self.is_connected = True
         self.processes, self.starting = {}, {}  # placements, by id
+        self.paused, self.can_pause = set(), True  # ids
         self.tried, self.seen, self.asked = set(), 0, 0
 
     def beat(self):
@@ -23,10 +24,9 @@ class Machine:
         self.asked += 1
         asked, report = self.asked, {}
         if self.is_listed:
-            listed, starting = (
-                [f"moorage-{id}" for id in each] for each in (self.processes, self.starting)
-            )
-            report = {"workloads": listed, "starting": starting, "seen": self.seen}
+            lists = {"workloads": self.processes, "starting": self.starting, "paused": self.paused}
+            report = {key: [f"moorage-{id}" for id in ids] for key, ids in lists.items()}
+            report["seen"] = self.seen
         return (
             ("heartbeat", self.name),
             report,
@@ -43,6 +43,11 @@ class Machine:
                 self.starting[each.id] = each
             elif each.state == "stopping":
                 self.processes.pop(each.id, None)
+            elif each.state == "running":
+                self.paused.discard(each.id)
+            elif each.state == "paused" and self.can_pause:
+                self.paused.add(each.id)
+        self.paused &= self.processes.keys()
 
     def switch_off(self):
         self.is_on, self.processes, self.starting = False, {}, {}

@@ -22,6 +22,8 @@ from moorage.model.workload import shape_of
 
 
 class CommandFailed(MoorageError):
+    """A tenant may be shown its message, so that names nothing of the machine."""
+
     code = "command_failed"
 
 
@@ -77,7 +79,7 @@ class Command:
                     start_new_session=True,
                 )
         except OSError as error:
-            raise CommandFailed(f"{self.arguments[0]} could not be run: {error}") from None
+            raise CommandFailed(f"could not be run: {error.strerror}") from None
         if on_spawn is not None:
             on_spawn(process.pid)
         try:
@@ -86,9 +88,9 @@ class Command:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            raise CommandFailed(f"{self.arguments[0]} took over {self.timeout:g} s") from None
+            raise CommandFailed(f"took over {self.timeout:g} s") from None
         if status:
-            raise CommandFailed(f"{self.arguments[0]} exited with {status}")
+            raise CommandFailed(f"exited with {status}")
 
 
 def environment(placement: Placement) -> dict[str, str]:

@@ -95,6 +95,8 @@ class Agent:
             cached=self._list("cached", limits.CACHED),
             workloads=there,
             starting=starting,
+            paused=self._runner.paused(),
+            faults=self._runner.faults(),
             seen=self._seen,
         )
         self._interval = answer.interval

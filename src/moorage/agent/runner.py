@@ -7,6 +7,7 @@ the books do not know of: those are orphans, for a person to judge.
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from itertools import islice
 from threading import Lock, Thread
 
 import structlog
@@ -14,6 +15,7 @@ import structlog
 from moorage.agent.commands import Command, CommandFailed
 from moorage.agent.memory import Memory
 from moorage.fleet.heartbeats import handle
+from moorage.model import limits
 from moorage.model.records import Placement
 
 MOST_AT_ONCE = 16
@@ -32,6 +34,7 @@ class Runner:
         self._last: dict[str, tuple[str, float]] = {}  # the last verb that was tried, and when
         self._paused: dict[str, bool] = {}  # not known of a workload that we did not start
         self._deferred: set[str] = set()  # to be started when there is a slot
+        self._faults: dict[str, tuple[str, str]] = {}  # the verb that is still owed, and why
 
     def starting(self) -> list[str]:
         """Read this before listing: a start that ends between the two is then in one or the other."""
@@ -39,20 +42,33 @@ class Runner:
             own = [name for name, verb in self._busy.items() if verb == "start"]
             return [*own, *self._deferred, *self._memory.inherited_starts()]
 
+    def paused(self) -> list[str]:
+        with self._lock:
+            return [name for name, paused in self._paused.items() if paused]
+
+    def faults(self) -> dict[str, str]:
+        """Read this after `starting`, so that a start that failed is not ended without its cause."""
+        with self._lock:
+            some = islice(self._faults.items(), limits.ITEMS)
+            return {name: f"{verb} {why}" for name, (verb, why) in some}
+
     def reconcile(
         self, placements: Iterable[Placement], there: Collection[str], starting: Collection[str]
     ) -> None:
         assigned = {handle(placement): placement for placement in placements}
         with self._lock:
-            self._last = {name: last for name, last in self._last.items() if name in assigned}
-            self._paused = {
-                name: paused for name, paused in self._paused.items() if name in assigned
-            }
+            for known in (self._last, self._paused, self._faults):
+                for name in known.keys() - assigned.keys():
+                    del known[name]
             deferred, self._deferred = self._deferred, set()
             for name, placement in assigned.items():
                 if name in self._busy or (name in starting and name not in deferred):
                     continue
                 verb = self._next_verb(name, placement, name in there)
+                if name in self._faults and self._faults[name][0] != verb:
+                    del self._faults[name]
+                if verb == "pause" and verb not in self._commands:
+                    self._faults[name] = verb, "is not among this agent's commands"
                 last, when = self._last.get(name, ("", 0.0))
                 if verb not in self._commands or (
                     verb == last and time.monotonic() < when + RETRY_SECONDS
@@ -60,6 +76,7 @@ class Runner:
                     continue
                 if len(self._busy) < MOST_AT_ONCE:
                     self._busy[name] = verb
+                    self._paused.pop(name, None)  # one that fails may have been half done
                     Thread(target=self._run, args=(verb, name, placement), daemon=True).start()
                 elif verb == "start":
                     self._deferred.add(name)
@@ -91,4 +108,8 @@ class Runner:
                 self._last[name] = verb, time.monotonic()
                 if verb == "start" or failure is None:
                     self._paused[name] = verb == "pause"
+                if failure is None:
+                    self._faults.pop(name, None)
+                else:
+                    self._faults[name] = verb, str(failure)
             self._on_done()

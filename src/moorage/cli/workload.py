@@ -152,6 +152,7 @@ def show(name: Name, tenant: remote.TenantName = None, as_json: options.AsJson =
                 ("workload", display.name_text(found.request)),
                 ("id", found.id),
                 ("state", f"{found.state} ({found.cause})" if found.cause else found.state),
+                ("fault", found.fault),
                 ("since", remote.moment(found.since)),
                 ("node", found.node),
                 ("gpus", display.devices_text(found)),

@@ -223,6 +223,8 @@ def heartbeat(
     cached: Sequence[str] | None = None,
     workloads: Sequence[str] | None = None,
     starting: Sequence[str] | None = None,
+    paused: Sequence[str] | None = None,
+    faults: Mapping[str, str] | None = None,
     seen: int = 0,
 ) -> Steps[Assignments]:
     body = {
@@ -230,6 +232,8 @@ def heartbeat(
         "cached": cached,
         "workloads": workloads,
         "starting": starting,
+        "paused": paused,
+        "faults": faults,
         "seen": seen,
     }
     return _ask(Assignments, "POST", _path("nodes/{}/heartbeat", name), body)

@@ -118,6 +118,7 @@ def in_the_books(state: FleetState, book: Book) -> Iterator[Blocker]:
         elif book.holds and _wants_replacement(placement):
             why = _stand_in(state, placement)
             reason += f"; has nowhere to go: {why.message}" if isinstance(why, Refusal) else ""
+        reason += f"; {placement.fault}" if placement.fault else ""
         yield Blocker(
             source="books",
             name=placement.workload,

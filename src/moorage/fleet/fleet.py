@@ -189,7 +189,10 @@ class Fleet:
             return lifecycle.renew(state, state.placement(name, tenant, id))
 
     def pause(self, name: str, *, tenant: str | None = None, id: int | None = None) -> Placement:
-        """Charge a running workload at the profile's paused weights."""
+        """Charge a running workload at the profile's paused weights.
+
+        Where the node's agent runs it, it is charged in full until the agent says that it is paused.
+        """
         with self._command as state:
             return lifecycle.pause(state, state.placement(name, tenant, id))
 
@@ -321,20 +324,27 @@ class Fleet:
         cached: Sequence[str] | None = None,
         workloads: Sequence[str] | None = None,
         starting: Sequence[str] | None = None,
+        paused: Sequence[str] | None = None,
+        faults: Mapping[str, str] | None = None,
         seen: int = 0,
     ) -> Assignments:
         """Say that a node is alive, and perhaps which `workloads` really are there.
 
         `seen` is the `last_change` of the assignments that were acted on before that list was made.
+        An agent that runs them also gives, by handle, those `starting` or `paused`, and its `faults`.
         """
         news = Report.parse(None, None, used, cached)
-        listing = optional("workloads", cached_names, workloads, limits.LISTED)
-        under_way = field("starting", cached_names, starting, limits.LISTED)
-        seen = field("seen", fields.whole, seen, 0, limits.AMOUNT)
+        listing = heartbeats.Listing(
+            frozenset(field("workloads", cached_names, workloads, limits.LISTED)),
+            frozenset(field("starting", cached_names, starting, limits.LISTED)),
+            frozenset(field("paused", cached_names, paused, limits.LISTED)),
+            field("faults", fields.mapping, faults, fields.name, lambda _, why: fields.text(why)),
+            field("seen", fields.whole, seen, 0, limits.AMOUNT),
+        )
         with self._command as state:
             book = state.node(name)
             field("used", check_declared, book.machine, news.used or {})
-            return heartbeats.heartbeat(state, book, news, listing, under_way, seen)
+            return heartbeats.heartbeat(state, book, news, None if workloads is None else listing)
 
     def fence(self, name: str, *, by: str = "admin") -> NodeState:
         """Give your word that a machine is really off. All its workloads end."""

@@ -1,6 +1,7 @@
 """What an agent tells of its node, and what it is told in return."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from moorage.fleet import health, lifecycle
 from moorage.fleet.state import FleetState
@@ -12,19 +13,22 @@ from moorage.placement.book import Book
 UNTRACKED_DRIFT = 0.05  # of allocatable; a smaller drift is used at once, but is not worth a record
 
 
+class Listing(NamedTuple):
+    """What an agent found on its node, once it had acted on the assignments of change `seen`."""
+
+    there: frozenset[str]
+    starting: frozenset[str]
+    paused: frozenset[str]
+    faults: Mapping[str, str]
+    seen: int
+
+
 def handle(placement: Placement) -> str:
     """The name by which an agent knows a placement: safe in any command, and never used twice."""
     return f"moorage-{placement.id}"
 
 
-def heartbeat(
-    state: FleetState,
-    book: Book,
-    news: Report,
-    listing: Sequence[str] | None,
-    starting: Sequence[str],
-    seen: int,
-) -> Assignments:
+def heartbeat(state: FleetState, book: Book, news: Report, listing: Listing | None) -> Assignments:
     before = _recorded_part(book)
     beats = None if book.heartbeat is False else True
     lists: Agent | None = "lists" if listing is not None and book.agent == "none" else None
@@ -36,9 +40,10 @@ def heartbeat(
         state.listed.pop(book.name, None)
     else:
         # A number from the future is of another history, as after a restore. It vouches for nothing.
-        seen = seen if seen <= state.journal.last else 0
-        _settle(state, book, set(listing), set(starting), seen)
-        state.listed[book.name] = seen
+        if listing.seen > state.journal.last:
+            listing = listing._replace(seen=0)
+        _settle(state, book, listing)
+        state.listed[book.name] = listing.seen
     if health.take_use(state, book, news):
         state.queue.wake_later(book)
     if _recorded_part(book) != before or _has_drifted(state, book):
@@ -53,22 +58,25 @@ def assignments(state: FleetState, book: Book) -> Assignments:
     return Assignments(state.journal.last, state.timing.heartbeat_interval, tuple(placements))
 
 
-def _settle(
-    state: FleetState, book: Book, listing: set[str], starting: set[str], seen: int
-) -> None:
-    """Square the books with what the agent says is there, as of change `seen`."""
-    orphans, runs = listing | starting, book.agent == "runs"
+def _settle(state: FleetState, book: Book, listing: Listing) -> None:
+    """Square the books with what the agent says is there."""
+    orphans, runs, seen = {*listing.there, *listing.starting}, book.agent == "runs", listing.seen
     for placement in book.in_turn():
-        names = {handle(placement)}
+        own = handle(placement)
+        names = {own}
+        if runs and (fault := listing.faults.get(own)) != placement.fault:
+            placement = lifecycle.change(state, placement, "reported", fault=fault)
         if not runs:  # what an agent starts has its handle, so anything else is a stranger
             names |= {placement.workload, f"{placement.tenant}/{placement.workload}"}
         orphans -= names
-        there, under_way = not names.isdisjoint(listing), handle(placement) in starting
+        there, under_way = not names.isdisjoint(listing.there), own in listing.starting
         unstarted = "reserved" in (placement.state, placement.was)
         if there or under_way or (unstarted and placement.booked_change > seen):
             placement = health.found(state, placement)
             if runs and there and not under_way and placement.state == "reserved":
                 lifecycle.confirm(state, placement)
+            elif own in listing.paused and _was_asked_to_pause(placement, by=seen):
+                lifecycle.change(state, placement, "paused", cause=None)
         elif placement.booked_change > seen:
             continue  # this list says nothing of it
         elif unstarted and not runs and placement.state != "lost" and placement.cause != "expired":
@@ -78,6 +86,11 @@ def _settle(
         else:
             lifecycle.end(state, placement, "failed")
     book.orphans = tuple(sorted(orphans)[: limits.ITEMS])
+
+
+def _was_asked_to_pause(placement: Placement, by: int) -> bool:
+    """An older word is of an earlier pause, and it may have been resumed since."""
+    return placement.state == "paused" and bool(placement.cause) and placement.booked_change <= by
 
 
 def _recorded_part(book: Book) -> tuple[object, ...]:

@@ -46,7 +46,7 @@ def change(state: FleetState, old: Placement, because: str, /, **fields: Any) ->
     if new == old:
         return old
     state.engine.restate(old, new)
-    if new.state != old.state:  # it may be charged less, or no longer count as starting
+    if (new.state, new.cause) != (old.state, old.cause):  # it may cost less, or have started
         state.queue.wake(state.engine.book_of(new), new.tenant)
     return state.record(new, because)
 
@@ -101,7 +101,11 @@ def renew(state: FleetState, old: Placement) -> Placement:
 
 
 def pause(state: FleetState, old: Placement) -> Placement:
+    """Asked is not paused: where an agent runs it, it costs less only once the agent says so."""
     _require("pause", old)
+    if old.state == "running" and state.engine.book_of(old).agent == "runs":
+        asked = state.next_id()
+        return change(state, old, "pausing", state="paused", cause="asked", booked_change=asked)
     return change(state, old, "paused", state="paused")
 
 
@@ -117,7 +121,7 @@ def resume(state: FleetState, old: Placement, elsewhere: bool) -> Placement:
             if not elsewhere or book.agent == "runs":
                 raise Unplaceable(refusals.refusal_to_resume(old.workload, book, short))
             return _move(state, old)
-    return change(state, old, "resumed", state="running")
+    return change(state, old, "resumed", state="running", cause=None)
 
 
 def _move(state: FleetState, old: Placement) -> Placement:

@@ -50,6 +50,8 @@ class Heartbeat(Body):
     cached: list[str] | None = None
     workloads: list[str] | None = None
     starting: list[str] | None = None
+    paused: list[str] | None = None
+    faults: dict[str, str] | None = None
     seen: int = 0
 
 

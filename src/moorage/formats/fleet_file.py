@@ -192,7 +192,7 @@ def _placement_fields(placement: Placement) -> dict[str, Any]:
     where = {
         "name": placement.workload,
         "node": placement.node,
-        "state": placement.state,
+        "state": "running" if placement.state == "paused" and placement.cause else placement.state,
         "pinned": shape.node is not None,
         "gpus": list(placement.gpus),
         "gpu_share": placement.gpu_share if shape.gpu_memory else None,

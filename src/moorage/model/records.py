@@ -29,7 +29,9 @@ class Placement(Struct, frozen=True, gc=False):
     gpus: tuple[int, ...]
     gpu_share: int
     state: State
-    cause: str | None = None  # why it is stopping, or how it ended
+    cause: str | None = (
+        None  # why it is stopping, or how it ended; `asked` until an agent has paused it
+    )
     since: float | None = None  # when it was queued, or when it ended
     expires_at: float | None = None  # of its `ttl`
     deadline: float | None = None  # of its `time_limit`
@@ -37,6 +39,7 @@ class Placement(Struct, frozen=True, gc=False):
     booked_change: int = 0  # the change that last put it on its node, or said that it runs there
     replaces: str | None = None
     replaced_by: str | None = None
+    fault: str | None = None  # why its agent could not start, stop, pause or resume it
 
 
 class NodeState(Struct, frozen=True, kw_only=True):

@@ -91,7 +91,8 @@ class Book:
         request = shape.request
         if shape.gpu_memory:
             request = FrozenMap(request, gpu=placement.gpu_share)
-        return self.profile.paused_charge(request) if placement.state == "paused" else request
+        is_asleep = placement.state == "paused" and placement.cause is None
+        return self.profile.paused_charge(request) if is_asleep else request
 
     def _enter(self, placement: Placement, sign: int) -> None:
         """Adding and removing are this one function, so that they cannot drift apart."""
