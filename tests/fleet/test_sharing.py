@@ -54,3 +54,16 @@ def test_neither_an_old_fence_nor_a_dropped_name_hides_what_is_there():
         fleet.put_node(Node("a"))
     fleet.fence("a")
     assert fleet.drain("a", owner="other").state == "drained"
+
+
+def test_a_roll_trusts_no_word_that_is_old_or_from_before_a_hold(clock):
+    fleet = Fleet([Node(name, slurm=name) for name in "ab"], clock=clock)
+
+    def held_after_word(age):
+        state_of(fleet).in_service["slurm"] = dict.fromkeys("ab", (clock() - age, True))
+        return fleet.roll(["a", "b"], owner="roll").held
+
+    assert (held_after_word(16), held_after_word(1)) == ((), ("a",))
+    fleet.undrain("a", owner="roll")
+    fleet.tick()
+    assert (fleet.rollouts()[0].waits_for, held_after_word(0)) == (("a",), ("b",))

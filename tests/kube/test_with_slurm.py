@@ -210,6 +210,29 @@ def test_what_others_set_is_not_lifted_and_what_is_unknown_is_not_drained(
     assert (is_cordoned(cluster), new_slurm.shown("n1")[0]) == (True, {"idle", "drain"})
 
 
+def test_a_roll_counts_what_is_out_in_slurm_or_kubernetes(cluster, new_slurm, serve):
+    admin = serve(slurm="scontrol", kubeconfig=cluster.kubeconfig("moorage-server")).admin
+    for n in "123":
+        cluster.node(f"k{n}", unschedulable=n == "2")
+        admin.put_node(Node(f"m{n}", slurm=f"n{n}", kubernetes=f"k{n}", heartbeat=False))
+
+    def reaches(held, waits_for):
+        eventually(lambda: [(r.held, r.waits_for) for r in admin.rollouts()] == [(held, waits_for)])
+
+    assert admin.roll(["m1", "m2", "m3"], owner="roll").waits_for == ("m1", "m2", "m3")
+    reaches(("m2",), ())  # it was out already
+    admin.undrain("m2", owner="roll")
+    reaches((), ("m2",))
+    cluster.call("PATCH", "/api/v1/nodes/k2", {"spec": {"unschedulable": False}})
+    reaches(("m1",), ())
+    eventually(lambda: admin.drain_status("m1").state == "drained")
+    new_slurm.update("n1", state="down", reason="did not boot")
+    admin.undrain("m1", owner="roll")
+    reaches((), ("m1",))
+    new_slurm.update("n1", state="resume")
+    reaches(("m3",), ())
+
+
 def test_only_an_administrator_names_a_node_elsewhere(serve):
     server = serve()
     tenant = server.client_of("tenant", tenant="acme")

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated
 
@@ -190,7 +191,12 @@ def roll(
     if as_json:
         return remote.print_json({"rollouts": found})
     rows = (
-        [each.owner, ", ".join(each.held), f"{len(each.pending):,}", f"{len(each.nodes):,}"]
-        for each in found
+        [r.owner, _some(r.held), _some(r.waits_for), f"{len(r.pending):,}", f"{len(r.nodes):,}"]
+        for r in found
     )
-    return display.print_table(["owner", "held now", ">pending", ">nodes"], rows)
+    return display.print_table(["owner", "held now", "waits for", ">pending", ">nodes"], rows)
+
+
+def _some(names: Sequence[str]) -> str:
+    shown, hidden = display.head(names, everything=False)
+    return ", ".join(shown) + (f" and {hidden:,} more" if hidden else "")

@@ -25,6 +25,8 @@ def drain(state: FleetState, book: Book, hold: Hold) -> None:
         # It may have been switched on since, and given work that we never saw.
         book.fenced_by = None
     state.held.setdefault(book.name, state.next_id())
+    for known in state.in_service.values():
+        known.pop(book.name, None)
     _set_holds(state, book, holds.values(), "held")
     press(state, book)
 

@@ -13,6 +13,7 @@ from moorage.model.records import Placement
 from moorage.model.workload import shape_of
 from moorage.placement.arrays import Ints, Mask
 from moorage.placement.book import Book
+from moorage.placement.filters import reach_of
 
 _SLOT = np.dtype(
     [
@@ -66,8 +67,8 @@ class Queue:
             "since": placement.since,
             "shape": hash(shape),
             "reach": hash(
-                (shape.tenant, shape.tenancy, shape.node, shape.selector, shape.tolerations)
-            ),
+                (shape.tenant, shape.tenancy, reach_of(shape, {}))
+            ),  # whatever its settings
             "tenant": hash((shape.tenant,)),
             "picky": True,
             "hopeless": False,

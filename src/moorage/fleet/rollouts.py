@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from moorage.fleet import drains
+from moorage.fleet import drains, sharing
 from moorage.fleet.state import FleetState
 from moorage.model import limits
 from moorage.model.drains import Hold, Rollout
@@ -25,32 +25,39 @@ def start(state: FleetState, names: Sequence[str], owner: str, reason: str, most
 
 
 def advance(state: FleetState, rollout: Rollout) -> Rollout:
-    """A node is done when its owner has lifted the hold. It still counts as out until it is ready."""
-    books = state.engine.books
-    everyone = [books[name] for name in rollout.nodes if name in books]
-    out = sum(map(_is_out, everyone))
+    """A node is done when its owner has lifted the hold. It counts as out until it is in service."""
+    books, most = state.engine.books, rollout.max_unavailable
+    serving = {name: _is_in_service(state, books[name]) for name in rollout.nodes if name in books}
+    out = {name: None for name, serves in serving.items() if not serves}
     held = [
         name for name in rollout.held if name in books and _has_hold(books[name], rollout.owner)
     ]
     pending = []
     for book in (books[name] for name in rollout.pending if name in books):
-        # A node that is out already costs nothing more to take.
-        has_turn = _is_out(book) or out < rollout.max_unavailable
-        if has_turn and len(held) < rollout.max_unavailable and len(book.holds) < limits.ITEMS:
-            out += not _is_out(book)
+        # A node that is known to be out already costs nothing more to take.
+        has_turn = serving[book.name] is False or len(out) < most
+        if has_turn and len(held) < most and len(book.holds) < limits.ITEMS:
+            out[book.name] = None
             held.append(book.name)
             if not _has_hold(book, rollout.owner):
                 drains.drain(state, book, Hold(rollout.owner, rollout.reason))
         else:
             pending.append(book.name)
-    return _record(
-        state, structs.replace(rollout, pending=tuple(pending), held=tuple(held)), "rolled"
-    )
+    now = structs.replace(rollout, pending=tuple(pending), held=tuple(held))
+    waits_for = sorted(out.keys() - held) if _has_a_turn_to_give(now) else ()
+    return _record(state, structs.replace(now, waits_for=tuple(waits_for)), "rolled")
+
+
+def in_question(state: FleetState) -> set[str]:
+    """The nodes whose being in service decides whether a roll goes on."""
+    waiting = filter(_has_a_turn_to_give, state.rollouts.values())
+    names = {name for rollout in waiting for name in rollout.nodes}
+    return {name for name in names if name in state.engine.books and name not in state.held}
 
 
 def cancel(state: FleetState, owner: str) -> Rollout:
     """Hold no more nodes. Those that are held stay so: work on them may be under way."""
-    left = structs.replace(find(state, owner), pending=())
+    left = structs.replace(find(state, owner), pending=(), waits_for=())
     _record(state, structs.replace(left, held=()), "cancelled")
     return left
 
@@ -70,8 +77,12 @@ def _record(state: FleetState, rollout: Rollout, cause: str) -> Rollout:
     return rollout
 
 
-def _is_out(book: Book) -> bool:
-    return book.status != "ready" or bool(book.holds)
+def _has_a_turn_to_give(rollout: Rollout) -> bool:
+    return bool(rollout.pending) and len(rollout.held) < rollout.max_unavailable
+
+
+def _is_in_service(state: FleetState, book: Book) -> bool | None:
+    return book.status == "ready" and not book.holds and sharing.is_in_service(state, book)
 
 
 def _has_hold(book: Book, owner: str) -> bool:

@@ -1,6 +1,7 @@
 """Slurm and Kubernetes as sources of a drain. A server asks them, and files their word here."""
 
 from collections.abc import Iterator
+from math import inf
 
 from moorage.fleet.state import FleetState
 from moorage.model.drains import Blocker
@@ -23,3 +24,15 @@ def still_in_use(state: FleetState, book: Book) -> Iterator[Blocker]:
         else:
             reason = "has not answered lately"
         yield Blocker(source=system, name=name, reason=reason)
+
+
+def is_in_service(state: FleetState, book: Book) -> bool | None:
+    """In each system that has the node. None if one has not said so lately, since its last hold."""
+    verdict: bool | None = True
+    for system in book.machine.sharing.names if book.machine.sharing else ():
+        at, serves = state.in_service.get(system, {}).get(book.name, (-inf, False))
+        if state.timing.monotonic() - at > TRUSTED_SECONDS:
+            verdict = None
+        elif not serves:
+            return False
+    return verdict

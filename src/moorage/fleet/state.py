@@ -104,6 +104,7 @@ class FleetState:
         self.told_untracked: dict[str, Mapping[str, int]] = {}  # as the journal last had it
         self.gateways_heard: dict[Key, Heard] = {}
         self.words: dict[str, dict[str, Word]] = {}  # by system, then by node
+        self.in_service: dict[str, dict[str, tuple[float, bool]]] = {}  # likewise, with when asked
         self.braked: set[str | None] = set()
         self.heads: dict[int, Head] = {}  # by id
         self.stuck: dict[str, None] = {}  # held nodes with a workload that has nowhere to go

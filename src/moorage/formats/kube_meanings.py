@@ -33,7 +33,6 @@ def node_fields(node: kube.Node, *, makes: bool = False) -> dict[str, Any]:
     if "nvidia.com/gpu.product" in labels:
         labels.setdefault("gpu_model", labels["nvidia.com/gpu.product"])
     gpu_memory = labels.get("nvidia.com/gpu.memory", "")
-    ready = next((each.status for each in node.status.conditions if each.type == "Ready"), "True")
     return {
         "name": node.metadata.name,
         **written({r: n for r, n in room.items() if n or r in quantities.STANDARD}, makes=makes),
@@ -41,7 +40,7 @@ def node_fields(node: kube.Node, *, makes: bool = False) -> dict[str, Any]:
         "max_workloads": None if pods is None else int(pods),
         "labels": labels,
         "taints": msgspec.to_builtins(node.spec.taints),
-        "status": _STATUS.get(ready, "unresponsive"),
+        "status": _STATUS.get(node.readiness, "unresponsive"),
         "holds": [{"owner": "kubernetes", "reason": "cordoned"}] if node.spec.unschedulable else [],
     }
 

@@ -69,6 +69,12 @@ class Node(Resource):
     spec: NodeSpec = field(default_factory=NodeSpec)
     status: NodeStatus = field(default_factory=NodeStatus)
 
+    @property
+    def readiness(self) -> str:
+        return next(
+            (each.status for each in self.status.conditions if each.type == "Ready"), "True"
+        )
+
 
 class Resources(_Object):
     requests: dict[str, str] = field(default_factory=dict)

@@ -37,8 +37,26 @@ async def hold(api: Api, owner: str, names: Iterable[str]) -> dict[str, list[Blo
     return dict(await asyncio.gather(*map(one, names)))
 
 
+async def in_service(api: Api, names: Iterable[str]) -> dict[str, bool]:
+    """Ready, and not cordoned. A node that Kubernetes will not show is left out."""
+    turns, found = asyncio.Semaphore(NODES_AT_ONCE), {}
+
+    async def one(name: str) -> None:
+        async with turns:
+            with suppress(Refused):
+                node = await _node(api, name)
+                found[name] = node.readiness == "True" and not node.spec.unschedulable
+
+    await asyncio.gather(*map(one, names))
+    return found
+
+
+async def _node(api: Api, name: str) -> kube.Node:
+    return await api.get(f"/api/v1/nodes/{quote(name, safe='')}", kube.Node)
+
+
 async def _hold(api: Api, owner: str, name: str) -> list[Blocker]:
-    node = await api.get(f"/api/v1/nodes/{quote(name, safe='')}", kube.Node)
+    node = await _node(api, name)
     if is_new := not node.spec.unschedulable:
         await _cordon(api, node, owner)
     pods, _ = await api.list("/api/v1/pods", kube.Pod, fieldSelector=f"spec.nodeName={name}")

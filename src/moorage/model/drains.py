@@ -40,7 +40,10 @@ class DrainStatus(Struct, frozen=True, kw_only=True):
 
 
 class Rollout(Struct, frozen=True, kw_only=True):
-    """A rolling drain of `nodes`. Those `pending` are not held yet, and those `held` are now."""
+    """A rolling drain of `nodes`. Those `pending` are not held yet, and those `held` are now.
+
+    While it could hold another, `waits_for` has those that are out, or not known to be in service.
+    """
 
     owner: str
     reason: str
@@ -48,6 +51,7 @@ class Rollout(Struct, frozen=True, kw_only=True):
     nodes: tuple[str, ...]
     pending: tuple[str, ...]
     held: tuple[str, ...]
+    waits_for: tuple[str, ...] = ()
 
     @property
     def finished(self) -> bool:

@@ -6,127 +6,102 @@ and a drain that was lifted behind our back is set again at the next look.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
 
 import structlog
 
-from moorage import kube
-from moorage.fleet.state import FleetState, Word
+from moorage.fleet import rollouts
+from moorage.fleet.state import Word
 from moorage.model.drains import Blocker
-from moorage.model.errors import Conflict, InvalidInput, MoorageError, NotFound
-from moorage.server.settings import Settings
+from moorage.model.errors import MoorageError
+from moorage.server.systems import System
 from moorage.server.term import Term
-from moorage.slurm import SlurmControl, draining, rules
 
-if TYPE_CHECKING:
-    from moorage.kube.api import Api
-
-BUSY_SECONDS = 1  # between looks, while a node is held or a lift is owed
+BUSY_SECONDS = 1  # between looks, while a node is held or a roll waits
 IDLE_SECONDS = 30
 LONGEST_RETRY = 8
-
-Blockers = dict[str, list[Blocker]]
-# Given the reason for each name to hold, and the names to let go of.
-Look = Callable[[Term, Mapping[str, str], Collection[str]], Awaitable[Blockers]]
+ROLLED_A_SECOND = 200  # nodes asked after, so that a roll that is stuck for hours costs little
 
 log = structlog.get_logger()
 
 
-def of(settings: Settings) -> dict[str, Look | None]:
-    """A bad URL or token file, or a missing extra, stops the start."""
-    owner, where, config = settings.drain_owner, settings.slurm, settings.kubeconfig
-    looks: dict[str, Look | None] = {"slurm": None, "kubernetes": None}
-    if where == "scontrol":
-        looks["slurm"] = partial(_in_slurm, SlurmControl.scontrol(owner=owner))
-    elif where is not None:
-        token = Path(settings.slurm_token_file or "")
-        looks["slurm"] = partial(_in_slurm, SlurmControl.rest(where, token=token, owner=owner))
-    if config is not None:
-        kube.check_extra()
-        from moorage.kube.api import Api
-
-        looks["kubernetes"] = partial(_in_kubernetes, Api(config), owner)
-    return looks
-
-
-async def follow(term: Term, looks: Mapping[str, Look | None]) -> None:
+async def follow(term: Term, systems: Mapping[str, System]) -> None:
     async with asyncio.TaskGroup() as group:
-        for system, look in looks.items():
-            group.create_task(_follow(term, system, look))
+        for name, system in systems.items():
+            group.create_task(Follower(term, name, system).run())
 
 
-async def _follow(term: Term, system: str, look: Look | None) -> None:
-    state, failures, logged = term.state, 0, ""
-    while True:
-        held, asked, change = _held(state, system), state.timing.monotonic(), state.journal.last
-        try:
-            left = await _look(term, system, look, held)
-            failures, logged = 0, ""
-        except Exception as error:  # whatever it is, it is no confirmation
-            failures += 1
-            cause = str(error) if isinstance(error, MoorageError) else type(error).__name__
-            if cause != logged and look is not None:
-                log.error("cannot drain there", system=system, cause=(logged := cause))
-            why = f"has not confirmed: {cause}"
-            left = {name: [Blocker(source=system, name=name, reason=why)] for name in held.values()}
-        state.words[system] = {
+class Follower:
+    def __init__(self, term: Term, name: str, system: System) -> None:
+        self._term, self._state, self._name, self._system = term, term.state, name, system
+        self._logged = ""
+        self._next_for_rolls = 0.0
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            held, rolled = watched = self._watched()
+            try:
+                await self._hold(held)
+                await self._ask_for_rolls(rolled)
+                failures, self._logged = 0, ""
+            except Exception as error:  # whatever it is, it is no confirmation
+                failures += 1
+                self._note_failure(error, held)
+            pause = BUSY_SECONDS if held or rolled else IDLE_SECONDS
+            end = time.monotonic() + (
+                min(2 ** (failures - 1), LONGEST_RETRY) if failures else pause
+            )
+            while time.monotonic() < end and self._watched() == watched:
+                await asyncio.sleep(0.25)
+
+    def _watched(self) -> tuple[dict[str, str], dict[str, str]]:
+        return self._names(self._state.held), self._names(rollouts.in_question(self._state))
+
+    def _names(self, nodes: Iterable[str]) -> dict[str, str]:
+        """What this system calls each of those nodes that it has."""
+        shared = ((node, self._state.engine.books[node].machine.sharing) for node in nodes)
+        return {
+            n: each.names[self._name] for n, each in shared if each and self._name in each.names
+        }
+
+    async def _hold(self, held: Mapping[str, str]) -> None:
+        state, books = self._state, self._state.engine.books
+        asked, change = state.timing.monotonic(), state.journal.last
+        reasons = {name: books[node].holds[0].reason for node, name in held.items()}
+        free = {*self._names(books).values()} - reasons.keys()
+        await self._term.durable(verify=True)  # a server that was deposed must lift nothing
+        left = await self._system.hold(self._term, reasons, free)
+        state.words[self._name] = {
             node: Word(name, asked, change, tuple(left[name])) for node, name in held.items()
         }
-        pause = BUSY_SECONDS if held else IDLE_SECONDS
-        end = time.monotonic() + (min(2 ** (failures - 1), LONGEST_RETRY) if failures else pause)
-        while time.monotonic() < end and _held(state, system) == held:
-            await asyncio.sleep(0.25)
 
+    async def _ask_for_rolls(self, rolled: Mapping[str, str]) -> None:
+        state, asked = self._state, self._state.timing.monotonic()
+        if not rolled:
+            state.in_service.pop(self._name, None)
+        elif asked >= self._next_for_rolls:
+            self._next_for_rolls = asked + len(rolled) / ROLLED_A_SECOND
+            found = await self._system.in_service(rolled.values())
+            state.in_service[self._name] = {
+                node: (asked, found[name])
+                for node, name in rolled.items()
+                if name in found and node not in state.held  # as it may be by now
+            }
 
-def _held(state: FleetState, system: str) -> dict[str, str]:
-    """The name in that system of each node that is held."""
-    sharing = ((node, state.engine.books[node].machine.sharing) for node in state.held)
-    return {node: each.names[system] for node, each in sharing if each and system in each.names}
-
-
-async def _look(term: Term, system: str, look: Look | None, held: Mapping[str, str]) -> Blockers:
-    if look is None:
-        if held:
-            setting = "slurm" if system == "slurm" else "kubeconfig"
-            raise InvalidInput(f"this server cannot ask it; start it with --{setting}")
-        return {}
-    books = term.state.engine.books
-    reasons = {name: books[node].holds[0].reason for node, name in held.items()}
-    declared = {
-        b.machine.sharing.names.get(system, "") for b in books.values() if b.machine.sharing
-    }
-    await term.durable(verify=True)  # a server that was deposed must lift nothing
-    return await look(term, reasons, declared - reasons.keys())
-
-
-async def _in_slurm(
-    slurm: SlurmControl, term: Term, reasons: Mapping[str, str], free: Collection[str]
-) -> Blockers:
-    def look() -> Blockers:
-        try:
-            status = slurm.status()
-        except MoorageError:
-            term.slurm_counts = None
-            raise
-        term.slurm_counts = status.counts()
-        for name, node in status.nodes.items():
-            if name in free and rules.is_our_drain(node, slurm.owner):
-                with suppress(Conflict, NotFound):  # it has changed hands, or gone, since
-                    slurm.undrain(name)
-        return draining.hold(slurm, status.nodes, reasons)
-
-    return await asyncio.to_thread(look)
-
-
-async def _in_kubernetes(
-    cluster: "Api", owner: str, term: Term, reasons: Mapping[str, str], free: Collection[str]
-) -> Blockers:
-    from moorage.kube import evicting
-
-    async with cluster:
-        await evicting.uncordon(cluster, owner, free)
-        return await evicting.hold(cluster, owner, reasons)
+    def _note_failure(self, error: Exception, held: Mapping[str, str]) -> None:
+        state, system = self._state, self._name
+        cause = str(error) if isinstance(error, MoorageError) else type(error).__name__
+        if cause != self._logged:
+            self._logged = cause
+            log.error("cannot drain there", system=system, cause=cause)
+        now, change, why = (
+            state.timing.monotonic(),
+            state.journal.last,
+            f"has not confirmed: {cause}",
+        )
+        state.in_service.pop(system, None)
+        state.words[system] = {
+            node: Word(name, now, change, (Blocker(source=system, name=name, reason=why),))
+            for node, name in held.items()
+        }

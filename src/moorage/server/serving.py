@@ -14,7 +14,7 @@ import uvloop
 from moorage import listening
 from moorage.client import saved_tokens
 from moorage.model.access import digest, new_secret
-from moorage.server import other_systems
+from moorage.server import other_systems, systems
 from moorage.server.app import application
 from moorage.server.keeper import Keeper
 from moorage.server.settings import Settings
@@ -31,7 +31,7 @@ def serve(settings: Settings, admin_secret: str | None, *, new_admin: bool) -> N
     # A call's objects live until its commit. Collecting sooner only walks them, and ages them.
     gc.set_threshold(20_000)
     store = open_store(settings.db)
-    systems = other_systems.of(settings)
+    others = systems.of(settings)
     listening.trusting(settings.tls_ca)
     listening.serving_tls(settings.tls_cert, settings.tls_key)
     with listening.listen(*settings.listen) as listener:
@@ -61,7 +61,7 @@ def serve(settings: Settings, admin_secret: str | None, *, new_admin: bool) -> N
 
         async def on_term(term: Term) -> None:
             await first_token(term)
-            await other_systems.follow(term, systems)
+            await other_systems.follow(term, others)
 
         if scheme == "http" and not saved_tokens.is_loopback(host):
             log.warning("tokens will cross the network in the clear; set tls_cert and tls_key")

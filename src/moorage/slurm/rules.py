@@ -43,6 +43,11 @@ def is_out(node: SlurmNode) -> bool:
     return not _EXPLAINED.isdisjoint(node.states)
 
 
+def is_in_service(node: SlurmNode) -> bool:
+    unfit = {"NOT_RESPONDING", "INVALID_REG", "MAINTENANCE", "FUTURE", "ERROR", "UNKNOWN"}
+    return not (is_out(node) or is_rebooting(node)) and unfit.isdisjoint(node.states)
+
+
 def is_rebooting(node: SlurmNode) -> bool:
     return not node.states.isdisjoint({"REBOOT_REQUESTED", "REBOOT_ISSUED"})
 
