@@ -16,7 +16,7 @@ from moorage.fleet import copying
 from moorage.fleet.changes import Change, Value
 from moorage.fleet.fleet import Fleet
 from moorage.formats import wire
-from moorage.formats.bodies import Count, NodeInfo, Page, Snapshot, addressable
+from moorage.formats.bodies import Count, Items, NodeInfo, Page, Snapshot, addressable
 from moorage.model import fields, life, selectors
 from moorage.model.access import Role, Token, digest
 from moorage.model.drains import DrainStatus, Rollout
@@ -61,6 +61,12 @@ def _tell(method: str, path: str, **query: Any) -> Steps[None]:
     yield Request(method, path, None, query)
 
 
+def _whole(
+    kind: type[Items[T]], method: str, path: str, body: object = None, **query: Any
+) -> Steps[list[T]]:
+    return (yield from _ask(kind, method, path, body, **query)).items
+
+
 def _all(page: type[Page[T]], path: str, **query: Any) -> Steps[list[T]]:
     items: list[T] = []
     while True:
@@ -83,7 +89,7 @@ def place(workload: Workload) -> Steps[Placement]:
 
 
 def place_all(gang: Iterable[Workload]) -> Steps[list[Placement]]:
-    return _ask(list[Placement], "POST", _path("gangs"), {"workloads": list(gang)})
+    return _whole(Items[Placement], "POST", _path("gangs"), {"workloads": list(gang)})
 
 
 def adopt(
@@ -107,7 +113,7 @@ def explain(workload: Workload) -> Steps[Explanation]:
 
 
 def rank(workload: Workload) -> Steps[list[Ranked]]:
-    return _ask(list[Ranked], "POST", _path("rank"), workload)
+    return _whole(Items[Ranked], "POST", _path("rank"), workload)
 
 
 def capacity(workload: Workload, *, limit: int | None = None) -> Steps[int | None]:
@@ -281,8 +287,8 @@ def drain_status(name: str) -> Steps[DrainStatus]:
 def pick(
     count: int, *, selector: SelectorLike | None = None, tenant: str | None = None
 ) -> Steps[list[str]]:
-    return _ask(
-        list[str], "GET", _path("pick"), count=count, selector=_text(selector), tenant=tenant
+    return _whole(
+        Items[str], "GET", _path("pick"), count=count, selector=_text(selector), tenant=tenant
     )
 
 
@@ -405,7 +411,7 @@ def rollouts() -> Steps[list[Rollout]]:
 
 
 def queue(*, tenant: str | None = None) -> Steps[list[Demand]]:
-    return _ask(list[Demand], "GET", _path("queue"), tenant=tenant)
+    return _whole(Items[Demand], "GET", _path("queue"), tenant=tenant)
 
 
 def summary(*, tenant: str | None = None) -> Steps[Summary]:

@@ -100,6 +100,12 @@ class NodeInfo(NodeState, frozen=True, kw_only=True):
     drain: DrainStatus | None = None
 
 
+class Items(Struct, Generic[T]):
+    """A list that comes whole. Unlike a bare array, it can gain fields."""
+
+    items: list[T]
+
+
 class Page(Struct, Generic[T]):
     """Pass `next` as `after` for the page that follows. Follow events from the first `last_change`."""
 

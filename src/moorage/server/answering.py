@@ -7,7 +7,7 @@ from litestar.types import HTTPScope, Receive
 from msgspec import structs
 
 from moorage.formats import wire
-from moorage.formats.bodies import NodeInfo
+from moorage.formats.bodies import Items, NodeInfo
 from moorage.model.access import Role, Token
 from moorage.model.drains import DrainStatus
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
@@ -116,8 +116,8 @@ def _again(call: Call, route: Route, earlier: Remembered) -> Answer:
     value = wire.decode(earlier.body, route.returns)
     if isinstance(value, Placement):
         value = _as_it_is_now(call.term, value)
-    elif isinstance(value, list):
-        value = [_as_it_is_now(call.term, each) for each in value]
+    elif isinstance(value, Items):
+        value = Items([_as_it_is_now(call.term, each) for each in value.items])
     elif isinstance(value, DrainStatus):
         value = call.vouch(call.fleet.drain_status(value.node))
     elif isinstance(value, NodeInfo):

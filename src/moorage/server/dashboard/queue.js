@@ -11,7 +11,7 @@ export function queuePage(fleet) {
   const [waiting, answer] = [h("div"), h("div", { role: "status" })];
 
   const poll = polling(2000, async () => {
-    const demands = await call("GET", "queue").catch(() => null);
+    const demands = (await call("GET", "queue").catch(() => null))?.items;
     const rows = demands?.map(({ example, count: many, since, refusal }) => [
       fullName(example.tenant, example.name) + (many > 1 ? ` and ${count(many - 1)} like it` : ""),
       request(example),

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from moorage.formats.bodies import NewHold, NewRollout, Page
+from moorage.formats.bodies import Items, NewHold, NewRollout, Page
 from moorage.model.drains import DrainStatus, Rollout
 from moorage.model.errors import Denied
 from moorage.server.calls import ADMIN, OWNERS, READERS, TENANT, Call, route
@@ -38,12 +38,11 @@ def drain_status(call: Call) -> DrainStatus:
     return call.vouch(call.fleet.drain_status(call.node()))
 
 
-@route("GET /v1/pick", READERS, list[str], query=TENANT | {"count": int, "selector": str})
-def pick(call: Call) -> list[str]:
+@route("GET /v1/pick", READERS, Items[str], query=TENANT | {"count": int, "selector": str})
+def pick(call: Call) -> Items[str]:
     """The nodes that are cheapest to give up."""
-    return call.fleet.pick(
-        call.query.get("count", 1), selector=call.query.get("selector"), tenant=call.tenant
-    )
+    count, selector = call.query.get("count", 1), call.query.get("selector")
+    return Items(call.fleet.pick(count, selector=selector, tenant=call.tenant))
 
 
 @route("PUT /v1/rollouts/{owner}", ADMIN, Rollout, body=NewRollout)

@@ -4,7 +4,7 @@ from typing import Any
 
 from moorage.fleet.copying import settings_of
 from moorage.fleet.questions import needs_rehearsal
-from moorage.formats.bodies import Count, Gang, Snapshot
+from moorage.formats.bodies import Count, Gang, Items, Snapshot
 from moorage.model.records import Demand, Explanation, Placement, Ranked, Summary
 from moorage.model.workload import Workload
 from moorage.server.calls import READERS, TENANT, Call, route
@@ -27,10 +27,10 @@ def explain(call: Call) -> Explanation:
     return call.fleet.explain(described(call, "workload"))
 
 
-@route("POST /v1/rank", READERS, list[Ranked], query=TENANT, **ABOUT_ONE)
-def rank(call: Call) -> list[Ranked]:
+@route("POST /v1/rank", READERS, Items[Ranked], query=TENANT, **ABOUT_ONE)
+def rank(call: Call) -> Items[Ranked]:
     """Every ready node by its score, best first."""
-    return call.fleet.rank(described(call, "workload"))
+    return Items(call.fleet.rank(described(call, "workload")))
 
 
 @route("POST /v1/capacity", READERS, Count, query=TENANT | {"limit": int}, **ABOUT_ONE)
@@ -55,10 +55,10 @@ def stranded(call: Call) -> Count:
     return Count(call.fleet.stranded(batch(call), call.query.get("resource", "gpu")))
 
 
-@route("GET /v1/queue", READERS, list[Demand], query=TENANT)
-def queue(call: Call) -> list[Demand]:
+@route("GET /v1/queue", READERS, Items[Demand], query=TENANT)
+def queue(call: Call) -> Items[Demand]:
     """What is queued, by shape, with why: the 1,000 commonest."""
-    return call.fleet.queue(tenant=call.tenant)
+    return Items(call.fleet.queue(tenant=call.tenant))
 
 
 @route("GET /v1/snapshot", ("admin", "read-only"), Snapshot)

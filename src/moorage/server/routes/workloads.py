@@ -7,7 +7,7 @@ from typing import Any, get_args
 from msgspec import structs
 
 from moorage.formats import wire
-from moorage.formats.bodies import Adoption, Gang, Move, Page, addressable
+from moorage.formats.bodies import Adoption, Gang, Items, Move, Page, addressable
 from moorage.model import fields
 from moorage.model.errors import Conflict, InvalidInput, Superseded
 from moorage.model.frozen import shared
@@ -60,12 +60,12 @@ def place(call: Call) -> Reply:
     return Reply(placement, 202 if placement.state == "queued" else 200 if repeat else 201)
 
 
-@route("POST /v1/gangs", OWNERS, list[Placement], body=Gang, query=TENANT, statuses=(200, 201))
+@route("POST /v1/gangs", OWNERS, Items[Placement], body=Gang, query=TENANT, statuses=(200, 201))
 def place_all(call: Call) -> Reply:
     """Place a gang, whole or not at all."""
     before = call.fleet.last_change()
     placements = call.fleet.place_all(batch(call))
-    return Reply(placements, 201 if any(each.id > before for each in placements) else 200)
+    return Reply(Items(placements), 201 if any(each.id > before for each in placements) else 200)
 
 
 @route(
