@@ -1,10 +1,12 @@
 import asyncio
 import socket
 
+import httpx
 import pytest
 
 from moorage import Fleet, InvalidInput, Node, Unavailable, Unplaceable, Workload
 from moorage.client import AsyncClient, Client, saved_tokens
+from moorage.client.exchange import EventReader
 from moorage.server.routes import ROUTES
 from tests.services import ADMIN, free_port
 
@@ -48,6 +50,35 @@ def test_servers_that_are_gone_or_hang_are_passed_over(serve):
             assert client.put_tenant("acme").name == "acme"
         with Client(bad, ADMIN, timeout=0.1, retry_for=0.3) as client, pytest.raises(Unavailable):
             client.whoami()
+
+
+def test_a_connection_that_closes_as_it_opens_is_tried_again(serve, monkeypatch):
+    url, send, faults = serve().url, httpx.AsyncClient.send, [AttributeError("getpeername")]
+
+    async def unlucky(*arguments, **options):
+        if faults:
+            raise faults.pop()
+        return await send(*arguments, **options)
+
+    async def use():
+        async with AsyncClient(url, ADMIN) as client:
+            return await client.whoami()
+
+    monkeypatch.setattr(httpx.AsyncClient, "send", unlucky)
+    assert (asyncio.run(use()).role, faults) == ("admin", [])
+
+
+def test_what_a_newer_server_adds_is_passed_over(serve):
+    server = serve()
+    node = server.admin.put_node(Node("n", cpu=1, heartbeat=False)).node
+    text = server.http.get("/v1/events?after=0&follow=false").text
+
+    def read(text):
+        return list(filter(None, map(EventReader(0, None, follow=False).feed, text.split("\n"))))
+
+    newer = text.replace('"node":{', '"rack":1,"node":{"numa":2,')
+    assert (newer != text, read(newer)[0].value.node) == (True, node)
+    assert read(text.replace('"kind":"node"', '"kind":"volume"')) == []
 
 
 def test_awkward_names_stay_names(serve):

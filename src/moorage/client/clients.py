@@ -198,14 +198,18 @@ class AsyncClient:
         attempts = Attempts(self._servers, request)
         while True:
             try:
-                response = await self._http.send(
-                    self._http.build_request(**attempts.next()), stream=stream
-                )
+                response = await self._once(self._http.build_request(**attempts.next()), stream)
                 if not response.is_success:
                     await response.aread()
                 return attempts.checked(response)
             except _RETRIED as error:
                 await asyncio.sleep(attempts.pause_after(error))
+
+    async def _once(self, request: httpx.Request, stream: bool) -> httpx.Response:
+        try:
+            return await self._http.send(request, stream=stream)
+        except AttributeError as error:  # what httpx lets through, under uvloop, of such a socket
+            raise httpx.NetworkError("the connection closed as it opened") from error
 
     async def close(self) -> None:
         await self._http.aclose()

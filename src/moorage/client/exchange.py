@@ -205,4 +205,5 @@ class EventReader:
             return None
         frame, self._frame = self._frame, {}
         self._after = int(frame["id"]) if "id" in frame else self._after
-        return wire.decode(frame["data"], wire.Event).change() if "data" in frame else None
+        event = wire.decode(frame["data"], wire.Event) if "data" in frame else None
+        return event.change() if event and event.kind in wire.KINDS else None  # or a newer server's

@@ -82,12 +82,20 @@ def from_plain(kind: type, value: Any) -> Any:
 encode = msgspec.json.Encoder(enc_hook=_to_plain).encode
 
 
+def _from_answer(kind: type, value: Any) -> Any:
+    """A newer server may give fields that this release has never heard of."""
+    if isinstance(value, dict) and not value.keys() <= FIELDS[kind].keys():
+        value = {key: each for key, each in value.items() if key in FIELDS[kind]}
+    return from_plain(kind, value)
+
+
 @lru_cache(maxsize=128)
 def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(kind, dec_hook=from_plain)
+    return msgspec.json.Decoder(kind, dec_hook=_from_answer)
 
 
 def decode(text: bytes | str | msgspec.Raw, kind: type[T]) -> T:
+    """What Moorage itself wrote. A caller's body goes through `parse_body` and `from_plain`."""
     value: T = _decoder(kind).decode(text)  # type: ignore[arg-type]
     return value
 
