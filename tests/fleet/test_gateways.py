@@ -114,3 +114,12 @@ def test_steady_reports_write_nothing(fleet):
     for count in range(3):
         beat(fleet, a=count)
     assert (fleet.last_change(), fleet.service("chat").workers[0].in_flight) == (before, 2)
+
+
+def test_removing_a_node_and_adding_it_again_hides_no_request(fleet):
+    beat(fleet)
+    fleet.release("w")
+    fleet.remove_node("a")
+    beat(fleet, a=1)
+    fleet.put_node(Node("a"))
+    assert (fleet.drain("a").state, why(fleet)) == ("draining", ["has 1 request in flight"])

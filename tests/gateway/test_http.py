@@ -142,7 +142,7 @@ def test_no_client_chooses_the_upstream_address(workers, gateway):
     started = gateway([ours])
     read_until(started.send(request(target=f"{other.url}/x?y")), b"ok")
     assert started.http.get("/", headers={"host": other.url[7:]}).is_success
-    assert started.http.get("/", headers={"x-moorage-worker": other.url}).status_code == 503
+    assert started.http.get("/", headers={"x-moorage-worker": other.url}).status_code == 404
     assert ([each.target for each in ours.seen], other.seen) == (["/x?y", "/"], [])
 
 

@@ -1,6 +1,7 @@
 """Models, files, keys, TLS and the log."""
 
 import json
+import signal
 import ssl
 import time
 
@@ -31,6 +32,8 @@ def test_requests_go_by_model_and_the_list_of_models_is_merged(workers, gateway,
     }
     assert ask(headers={"x-moorage-worker": "%C3%A9%20a"}) == "%C3%A9%20a"
     assert ask(json={"model": "w"}) == "model_not_found"
+    assert {started.http.get("/v1/models/z").headers["x-moorage-worker"] for _ in "123"} == {b.url}
+    started.process.send_signal(signal.SIGHUP)
 
     c.says(reply(b'{"data": [{"id": "x"}, {"id": "own", "max_model_len": 9}]}'))
     path.write_text(json.dumps([*listed, c.url]))

@@ -35,6 +35,19 @@ def test_a_prefix_that_everyone_shares_reaches_every_worker(tail, overlapping):
     assert max(served.values()) <= 120
 
 
+@pytest.mark.parametrize("overlapping", [False, True])
+def test_a_shared_prefix_reaches_workers_that_have_had_more_work_too(overlapping):
+    router, served = router_of(8), Counter()
+    for number in range(2_000):
+        send(router, [(number, i) for i in range(60)])
+    for number in range(800):
+        permit = router.acquire(prefix=[*range(40), -number - 1])
+        permit.responding() if overlapping else permit.release()
+        served[permit.worker.name] += 1
+    assert len(served) == 8
+    assert max(served.values()) <= (150 if overlapping else 300)
+
+
 def test_a_short_shared_prefix_spreads_from_the_first_few_prompts():
     router = router_of(4)
     served = Counter(send(router, [0, 1, *((n, i) for i in range(10))])[0] for n in range(16))

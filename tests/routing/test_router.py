@@ -147,12 +147,41 @@ def test_a_check_that_passes_ends_only_what_it_disproves(clock):
     assert used(router) == "bcd"
 
 
-def test_an_overloaded_worker_is_passed_over_briefly_but_not_for_a_refusal(clock):
+def test_a_failed_check_outlasts_the_next_one_however_slow(clock):
+    router = router_of("ab", policy="round-robin", clock=clock)
+    router.checked("a", passed=False)
+    clock.now += 59
+    assert used(router) == "b"
+    clock.now += 1
+    assert used(router) == "ab"
+
+
+def test_each_model_has_its_own_turns():
+    router = Router([Worker(m + n, models=m) for m in "ab" for n in "12"], policy="round-robin")
+    for turn in range(40):
+        router.acquire(model="ab"[turn % 2])
+        router.put_worker(Worker("b2", models="b"))
+    assert counts(router) == [10, 10, 10, 10]
+
+
+@pytest.mark.parametrize(
+    "given", [{"avoid": "ab"}, {"prefix": "text"}, {"key": [1]}, {"prefix": [1, [2]]}]
+)
+def test_a_bad_request_is_refused_and_takes_nothing(given):
+    router = router_of("a", policy="prefix-aware")
+    with pytest.raises(InvalidInput):
+        router.acquire(**given)
+    assert counts(router) == counts(router, "queued_blocks") == [0]
+
+
+def test_an_overloaded_worker_is_passed_over_briefly_unless_all_are(clock):
     router = router_of("ab", cap=1, policy="round-robin", clock=clock)
     router.acquire(pin="a").release("overloaded")
     assert (used(router), router.available(avoid=["b"])) == ("b", False)
-    with router.acquire():
-        assert used(router) == "a"
+    with router.acquire() as permit:
+        assert refusal(router) == "at_capacity"
+        permit.release("overloaded")
+    assert used(router) == "ab"
     clock.now += 1
     assert used(router) == "ab"
 

@@ -69,8 +69,9 @@ def heartbeat(
         raise InvalidInput(
             f"a fleet is limited to {limits.GATEWAYS:,} gateways; fence the dead ones"
         )
-    books = state.engine.books
-    traffic = [t for t in traffic if t.node in books and _may_reach(tenant, books[t.node])]
+    books, told = state.engine.books, set(old.nodes if old else ())
+    # A node that it was told of counts even once removed: it may be added again.
+    traffic = [t for t in traffic if t.node in told or _may_reach(tenant, books.get(t.node))]
     before = state.gateways_heard.get(key)
     state.gateways_heard[key] = heard = Heard(state.timing.monotonic(), tuple(traffic))
     answer = service(state, (tenant, followed))
@@ -101,8 +102,8 @@ def _hand_over(state: FleetState, service: Key) -> None:
             lifecycle.hand_over(state, placement)
 
 
-def _may_reach(tenant: str | None, book: Book) -> bool:
-    return book.machine.tenant in (None, tenant)
+def _may_reach(tenant: str | None, book: Book | None) -> bool:
+    return book is not None and book.machine.tenant in (None, tenant)
 
 
 def sign_off(state: FleetState, key: Key, instance: str) -> None:

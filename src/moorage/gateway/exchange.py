@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from moorage.gateway.connection import Connection
     from moorage.gateway.proxy import Proxy
 
+_ONE_MODEL = b"/v1/models/"
 _OUR_OWN_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -58,11 +59,18 @@ class Exchange:
             self._model, self._hashes = prompts.model_and_images(body)
         elif proxy.backends.have_models:
             self._model = prompts.model(body)
-        if headers.WORKER in own:
-            self._pin = unquote(own[headers.WORKER].decode(errors="replace"))
+        if not body and self._request.target.startswith(_ONE_MODEL):
+            self._model = unquote(self._request.path.removeprefix(_ONE_MODEL))
         if SESSION in own:
             self._session = hash(own[SESSION])
-        self._route()
+        if headers.WORKER in own:
+            self._pin = unquote(own[headers.WORKER].decode(errors="replace"))
+            # A service's workers come and go, so there it may be worth asking again.
+            if self._pin not in proxy.backends.by_name and not proxy.settings.service:
+                return self._refuse(
+                    answers.error(404, "worker_not_found", "no worker has that name")
+                )
+        return self._route()
 
     # Finding a worker
 

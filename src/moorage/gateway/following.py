@@ -104,10 +104,10 @@ class Follower:
             log.error("not following; the last known workers stay in use", cause=self._fault)
 
     async def sign_off(self) -> None:
-        """Only once nothing is in flight."""
+        """Only once nothing is in flight. A report that had no answer may have landed too."""
         with suppress(TimeoutError):
             async with asyncio.timeout(SIGN_OFF_SECONDS), self._client:
-                while self._seen:
+                while True:
                     try:
                         return await self._client.sign_off_gateway(
                             self._name, tenant=self._tenant, instance=self._instance
@@ -115,7 +115,8 @@ class Follower:
                     except Denied:
                         break
                     except MoorageError:
+                        if not self._seen:
+                            break
                         await asyncio.sleep(RETRY_SECONDS)
-        if self._seen:
-            log.error("could not sign off; drains wait until it is back or fenced", name=self._name)
+        log.error("could not sign off; drains may wait until it is back or fenced", name=self._name)
         return None

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
 from time import monotonic
@@ -47,6 +48,8 @@ async def _run(
     loop, settings, signals = asyncio.get_running_loop(), proxy.settings, asyncio.Event()
     for each in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(each, signals.set)
+    # Operators send a proxy SIGHUP to reload it, which it does unasked. From a terminal it means stop.
+    loop.add_signal_handler(signal.SIGHUP, signals.set if sys.stderr.isatty() else lambda: None)
     tasks: list[asyncio.Task[None]] = []
 
     def keep(chore: Coroutine[Any, Any, None]) -> None:

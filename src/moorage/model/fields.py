@@ -155,7 +155,7 @@ def items(value: object, parse: Callable[[Any], T], limit: int = limits.ITEMS) -
 
 
 def listed(key: str, values: Iterable[T]) -> list[T]:
-    if not isinstance(values, Iterable):
+    if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
         raise InvalidInput(f"expected a list, not {quote(values)}", (key,))
     return list(values)
 

@@ -2,7 +2,7 @@
 
 failed, unreachable   inhibited for 5 s, and twice as long each time in a row, up to a minute
 overloaded            passed over for 1 s
-a failed check        as unreachable, but it does not lengthen
+a failed check        unreachable, and inhibited for a minute: the next check may be slow to fail
 a check that passes   ready; and no longer inhibited, if it was for being unreachable
 """
 
@@ -48,7 +48,7 @@ class Health:
             slot.refile()
         elif slot.ready:
             self.unreachable(slot)
-            self._inhibit(slot, INHIBIT_SECONDS)
+            self._inhibit(slot, LONGEST_SECONDS)
 
     def expire(self) -> None:
         now = self._clock()

@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
+from functools import partial
 from itertools import count
 from operator import attrgetter
 from threading import Lock
@@ -119,8 +120,11 @@ class Router:
         ratio: float = 8,
     ) -> None:
         self._policy = field("policy", fields.choice, policy, POLICIES, "policy")
-        by_prefix = self._policy == "prefix-aware"
-        self._picker = None if by_prefix else Picker(self._policy, sample=sample, ratio=ratio)
+        self._new_picker = partial(Picker, self._policy, sample=sample, ratio=ratio)
+        # One for each declared model, or two models that alternate would each skip half their turns.
+        self._pickers: dict[str | None, Picker] = (
+            {} if self._policy == "prefix-aware" else {None: self._new_picker()}
+        )
         self._health = Health(clock or time.monotonic)
         self._lock = Lock()
         self._slots: dict[str, Slot] = {}
@@ -151,22 +155,29 @@ class Router:
         whole cached items, for `device-aware`. `pin` names the only worker that will do. A `key`
         sticks to one worker while that is available. `avoid` names those that a retry has tried.
         """
-        with self._lock:
-            candidates = self._candidates(model, pin, avoid)
-            if key is not None:
-                stuck = self._slots.get(self._stuck.get((model, key), ""))
-                if stuck in candidates:
-                    pin, candidates = stuck.worker.name, [stuck]
-            if self._picker is None:
-                permit = self._by_prefix(candidates, prefix)
-            else:
-                permit = self._by_picker(self._picker, candidates, items, turn=pin is None)
-            if key is not None:
-                self._stick((model, key), permit.worker.name)
-            return permit
+        try:
+            with self._lock:
+                candidates = self._candidates(model, pin, avoid)
+                if key is not None:
+                    stuck = self._slots.get(self._stuck.get((model, key), ""))
+                    if stuck in candidates:
+                        pin, candidates = stuck.worker.name, [stuck]
+                if pickers := self._pickers:
+                    picker = pickers.get(model) or pickers[None]
+                    permit = self._by_picker(picker, candidates, items, turn=pin is None)
+                else:
+                    permit = self._by_prefix(candidates, prefix)
+                if key is not None:
+                    self._stick((model, key), permit.worker.name)
+                return permit
+        except TypeError as error:
+            raise InvalidInput(
+                f"expected keys that can be hashed, or lists of them: {error}"
+            ) from error
 
     def available(self, *, model: str | None = None, avoid: Collection[str] = ()) -> bool:
         """Whether a worker for the model has room, and is neither inhibited nor overloaded."""
+        avoid = fields.listed("avoid", avoid)
         with self._lock:
             return any(slot.worker.name not in avoid for slot in self._pool(model).open)
 
@@ -175,6 +186,8 @@ class Router:
             self._health.expire()
         if self._pools is None:
             self._pools = Pools(list(self._slots.values()))
+            if old := self._pickers:
+                self._pickers = {m: old.get(m) or self._new_picker() for m in self._pools.by_model}
         return self._pools.by_model.get(model) or self._pools.other
 
     def _candidates(self, model: str | None, pin: str | None, avoid: Collection[str]) -> list[Slot]:
@@ -183,6 +196,7 @@ class Router:
             return pool.open
         if self._slots and not pool.members:
             raise Unroutable("unknown_model", f"no worker serves the model {quote(model)}")
+        avoid = fields.listed("avoid", avoid)
         wanted = [
             slot
             for slot in pool.members
@@ -193,10 +207,11 @@ class Router:
             raise Unroutable("no_worker", f"{which} in service")
         # Where every worker is inhibited, try one anyway. The same goes for overloaded ones.
         sound = [slot for slot in wanted if slot.inhibited_until is None] or wanted
-        roomy = [slot for slot in sound if slot.in_flight < slot.cap]
+        calm = [slot for slot in sound if slot.overloaded_until is None] or sound
+        roomy = [slot for slot in calm if slot.in_flight < slot.cap]
         if not roomy:
             raise Unroutable("at_capacity", "every worker that would do is at its cap")
-        return [slot for slot in roomy if slot.overloaded_until is None] or roomy
+        return roomy
 
     def _by_picker(
         self, picker: Picker, candidates: list[Slot], items: Collection[Hashable], *, turn: bool
@@ -222,6 +237,7 @@ class Router:
         slot.index.add(prefix, hits)
         uncached = max(len(prefix) - hits, 1)  # no request is free
         slot.work += uncached
+        slot.requests += 1
         self._since_ageing += 1
         if self._since_ageing >= prefixes.HALF_LIFE * len(self._slots):
             self._since_ageing = 0

@@ -31,6 +31,7 @@ class Slot:
         "pools",
         "queued",
         "ready",
+        "requests",
         "strikes",
         "unreachable",
         "work",
@@ -46,6 +47,7 @@ class Slot:
         self.in_flight = self.occupancy = 0
         self.queued = 0  # uncached blocks that await their first byte
         self.work = 0.0  # uncached blocks, lately
+        self.requests = 0.0  # likewise
 
         self.ready = self.draining = False
         self.inhibited_until: float | None = None
