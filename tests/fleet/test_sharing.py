@@ -4,7 +4,7 @@ import pytest
 
 from moorage import Conflict, Fleet, InvalidInput, Node, Unplaceable, Workload
 from moorage.fleet.fleet import state_of
-from moorage.fleet.state import Word
+from moorage.fleet.state import Standing, Word
 
 
 def test_only_the_share_is_given_out():
@@ -60,10 +60,11 @@ def test_a_roll_trusts_no_word_that_is_old_or_from_before_a_hold(clock):
     fleet = Fleet([Node(name, slurm=name) for name in "ab"], clock=clock)
 
     def held_after_word(age):
-        state_of(fleet).in_service["slurm"] = dict.fromkeys("ab", (clock() - age, True))
+        state_of(fleet).in_service["slurm"] = dict.fromkeys("ab", Standing(clock() - age, True))
         return fleet.roll(["a", "b"], owner="roll").held
 
     assert (held_after_word(16), held_after_word(1)) == ((), ("a",))
     fleet.undrain("a", owner="roll")
     fleet.tick()
-    assert (fleet.rollouts()[0].waits_for, held_after_word(0)) == (("a",), ("b",))
+    (awaited,) = fleet.rollouts()[0].waits_for
+    assert (awaited.name, awaited.source, held_after_word(0)) == ("a", "slurm", ("b",))

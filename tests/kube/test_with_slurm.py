@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 
 import pytest
 
 from moorage import Denied, Node, Workload
 from moorage.kube import api, slurm_pods
+from moorage.kube.evicting import MARK
 from moorage.kube.slurm_pods import BUSY, COST, DEADLINE, TOPOLOGY
 from tests.gateway.rig import END, STREAM, read_until, request
 from tests.services import Process, eventually, running
@@ -111,6 +113,50 @@ def test_a_drain_evicts_a_slurm_node_only_once_slurm_has_drained_it(
     sync()
     eventually(lambda: blockers(admin)["kubernetes", "slurm/w2"] == "is stopping")
     assert "is a Slurm node" in blockers(admin)["kubernetes", "slurm/w1"]
+
+
+def test_a_pod_that_is_idle_and_drained_but_marked_busy_is_not_evicted(cluster, serve):
+    """As Slurm 22.05 shows one whose job is suspended."""
+    cluster.node("k1")
+    cluster.pod("w", labels={BUSY: "true"}, nodeName="k1")
+    states = [{"type": f"SlurmNodeState{each}", "status": "True"} for each in ("Idle", "Drain")]
+    cluster.call(
+        "PATCH", "/api/v1/namespaces/default/pods/w/status", {"status": {"conditions": states}}
+    )
+    admin = serve(kubeconfig=cluster.kubeconfig("moorage-server")).admin
+    admin.put_node(Node("m", kubernetes="k1", heartbeat=False))
+    admin.drain("m")
+    eventually(lambda: "is a Slurm node" in blockers(admin).get(("kubernetes", "default/w"), ""))
+
+
+def test_a_cordon_that_another_has_set_anew_is_not_lifted(cluster, serve):
+    server = serve(kubeconfig=cluster.kubeconfig("moorage-server"))
+    cluster.node("k1")
+    server.admin.put_node(Node("m", kubernetes="k1", heartbeat=False))
+    server.admin.drain("m")
+    eventually(lambda: is_cordoned(cluster))
+    server.kill()
+    for cordoned in (False, True):
+        cluster.call("PATCH", "/api/v1/nodes/k1", {"spec": {"unschedulable": cordoned}})
+    server.launch()
+    server.admin.undrain("m")
+    eventually(lambda: MARK not in cluster.call("GET", "/api/v1/nodes/k1")["metadata"]["labels"])
+    assert is_cordoned(cluster)
+
+
+def test_a_node_that_slurm_will_not_undrain_holds_up_no_other(new_slurm, serve, file, monkeypatch):
+    refusing = 'case "$*" in *n1*[Uu][Nn][Dd][Rr]*) echo "Invalid node state" >&2; exit 1 ;; esac'
+    wrapper = file("scontrol", f'#!/bin/sh\n{refusing}\nexec {shutil.which("scontrol")} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", str(wrapper.parent), prepend=":")
+    server = serve(slurm="scontrol")
+    for name in ("n1", "n2"):
+        server.admin.put_node(Node(name, slurm=name, heartbeat=False))
+        server.admin.drain(name)
+        eventually(lambda name=name: server.admin.drain_status(name).state == "drained")
+        server.admin.undrain(name)
+    eventually(lambda: "drain" not in new_slurm.shown("n2")[0])
+    assert server.log.read_text().count("cannot lift our drain") == 1
 
 
 def blockers(admin):
@@ -217,18 +263,24 @@ def test_a_roll_counts_what_is_out_in_slurm_or_kubernetes(cluster, new_slurm, se
         admin.put_node(Node(f"m{n}", slurm=f"n{n}", kubernetes=f"k{n}", heartbeat=False))
 
     def reaches(held, waits_for):
-        eventually(lambda: [(r.held, r.waits_for) for r in admin.rollouts()] == [(held, waits_for)])
+        def now():
+            (rollout,) = admin.rollouts()
+            return rollout.held, [
+                (b.name, b.source) for b in rollout.waits_for if "no work" in b.reason
+            ]
 
-    assert admin.roll(["m1", "m2", "m3"], owner="roll").waits_for == ("m1", "m2", "m3")
+        eventually(lambda: now() == (held, list(waits_for)))
+
+    assert admin.roll(["m1", "m2", "m3"], owner="roll").held == ()
     reaches(("m2",), ())  # it was out already
     admin.undrain("m2", owner="roll")
-    reaches((), ("m2",))
+    reaches((), [("m2", "kubernetes")])
     cluster.call("PATCH", "/api/v1/nodes/k2", {"spec": {"unschedulable": False}})
     reaches(("m1",), ())
     eventually(lambda: admin.drain_status("m1").state == "drained")
     new_slurm.update("n1", state="down", reason="did not boot")
     admin.undrain("m1", owner="roll")
-    reaches((), ("m1",))
+    reaches((), [("m1", "slurm")])
     new_slurm.update("n1", state="resume")
     reaches(("m3",), ())
 

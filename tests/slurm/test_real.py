@@ -181,6 +181,15 @@ def test_a_listing_is_a_fleet_file(slurm, file):
         )
 
 
+def test_one_refusal_keeps_no_other_node_of_a_list_from_its_turn(slurm, moorage):
+    slurm.update("n2", state="drain", reason="bad fan")
+    moorage("slurm", "drain", "n[1-3]")
+    result = moorage("slurm", "undrain", "n[1-3]", "--json")
+    said = json.loads(result.out)
+    assert (result.status, said["changed"], said["refused"][0]["node"]) == (1, ["n1", "n3"], "n2")
+    assert json.loads(moorage("slurm", "deadlines", "n9", "--json").out)["missing"] == ["n9"]
+
+
 def test_a_maintenance_round_from_the_command_line(slurm, moorage):
     job = slurm.job("n6", "-t5")
     assert moorage("slurm", "drain", "n[5-7]").status == 1

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated
 
@@ -190,13 +189,9 @@ def roll(
             found = client.rollouts()
     if as_json:
         return remote.print_json({"rollouts": found})
-    rows = (
-        [r.owner, _some(r.held), _some(r.waits_for), f"{len(r.pending):,}", f"{len(r.nodes):,}"]
-        for r in found
-    )
-    return display.print_table(["owner", "held now", "waits for", ">pending", ">nodes"], rows)
-
-
-def _some(names: Sequence[str]) -> str:
-    shown, hidden = display.head(names, everything=False)
-    return ", ".join(shown) + (f" and {hidden:,} more" if hidden else "")
+    rows = ([r.owner, ", ".join(r.held), f"{len(r.pending):,}", f"{len(r.nodes):,}"] for r in found)
+    display.print_table(["owner", "held now", ">pending", ">nodes"], rows)
+    if awaited := [[r.owner, b.name, b.source, b.reason] for r in found for b in r.waits_for]:
+        display.say()
+        display.print_table(["owner", "waits for", "source", "why"], *display.head(awaited, False))
+    return None

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from moorage.cli import display, options, remote
 from moorage.formats import hostlists
-from moorage.model.errors import InvalidInput, NotFound
+from moorage.model.errors import Conflict, InvalidInput, MoorageError, NotFound
 from moorage.model.fields import quote
 from moorage.slurm import SlurmControl, SlurmNode, rules
 from moorage.slurm.values import Deadline
@@ -71,14 +71,27 @@ def end_text(deadline: Deadline) -> str:
 def change_each(
     names: Collection[str], change: Callable[[str], object], done: str, as_json: bool
 ) -> None:
-    changed = []
+    """One node's refusal does not keep the others from their turn. The last is raised at the end."""
+    changed, refusals = [], {}
     for name in names:
-        if wrote := change(name) is not False:
-            changed.append(name)
+        try:
+            wrote = change(name) is not False
+        except MoorageError as error:
+            refusals[name] = error
+            if isinstance(error, (Conflict, NotFound)):
+                continue
+            break  # the others would fare no better
+        changed += [name] * wrote
         if not as_json:
             display.say(f"{name} {done if wrote else 'needs no change'}")
     if as_json:
-        display.print_json({"nodes": list(names), "changed": changed})
+        refused = [{"node": n, "code": e.code, "message": str(e)} for n, e in refusals.items()]
+        display.print_json({"nodes": list(names), "changed": changed, "refused": refused})
+    if refusals:
+        *earlier, last = refusals.values()
+        for each in earlier:
+            display.console(stderr=True).print(f"error: {each}")
+        raise last
 
 
 @app.command()
@@ -98,7 +111,10 @@ def status(
         }
         return remote.print_json(structs.asdict(found) | {"nodes": states})
     display.say(", ".join(f"{count:,} {name}" for name, count in found.counts().items() if count))
-    rows = [[name, state_text(node), node.reason] for name, node in found.nodes.items()]
+    rows = [  # Slurm 24.11 keeps a reason after the drain that it was for
+        [name, state_text(node), "" if rules.is_in_service(node) else node.reason]
+        for name, node in found.nodes.items()
+    ]
     rows = [[name, "not in Slurm", ""] for name in found.missing] + rows
     return display.print_table(["node", "state", "reason"], *display.head(rows, everything))
 
@@ -113,11 +129,12 @@ def deadlines(
 ) -> None:
     """Show when each busy node's last job must end."""
     with connect(url, scontrol) as slurm:
-        for name in slurm.status(expanded(nodes)).missing if nodes else ():
+        missing = slurm.status(expanded(nodes)).missing if nodes else ()
+        for name in missing:
             display.console(stderr=True).print(f"{name} is not in Slurm")
         found = dict(sorted(slurm.deadlines(expanded(nodes)).items()))
     if as_json:
-        return remote.print_json({"deadlines": found})
+        return remote.print_json({"deadlines": found, "missing": missing})
     rows = [[name, end_text(deadline)] for name, deadline in found.items()]
     return display.print_table(["node", "free by"], *display.head(rows, everything))
 
@@ -127,7 +144,7 @@ def pick(
     count: Annotated[int, Argument(min=0, help="How many.")] = 1,
     nodes: Among = None,
     in_service: Annotated[
-        bool, Option("--in-service", help="Leave out those that are down, failing or drained.")
+        bool, Option("--in-service", help="Leave out those that take no jobs, as when down.")
     ] = False,
     url: Url = None,
     scontrol: Scontrol = False,
@@ -136,7 +153,7 @@ def pick(
     """Name the nodes that are cheapest to give up."""
     with connect(url, scontrol) as slurm:
         listed = known(slurm, nodes).items()
-        among = [name for name, node in listed if not (in_service and rules.is_out(node))]
+        among = [name for name, node in listed if not in_service or rules.is_in_service(node)]
         names = slurm.pick(count, among)
     if as_json:
         display.print_json({"nodes": names})

@@ -7,7 +7,7 @@ from msgspec import structs
 from moorage.fleet import drains, sharing
 from moorage.fleet.state import FleetState
 from moorage.model import limits
-from moorage.model.drains import Hold, Rollout
+from moorage.model.drains import Blocker, Hold, Rollout
 from moorage.model.errors import Conflict, NotFound
 from moorage.model.fields import quote
 from moorage.placement.book import Book
@@ -27,25 +27,27 @@ def start(state: FleetState, names: Sequence[str], owner: str, reason: str, most
 def advance(state: FleetState, rollout: Rollout) -> Rollout:
     """A node is done when its owner has lifted the hold. It counts as out until it is in service."""
     books, most = state.engine.books, rollout.max_unavailable
-    serving = {name: _is_in_service(state, books[name]) for name in rollout.nodes if name in books}
-    out = {name: None for name, serves in serving.items() if not serves}
+    found = {name: _absences(state, books[name]) for name in rollout.nodes if name in books}
+    out = {name for name, absences in found.items() if absences}
     held = [
         name for name in rollout.held if name in books and _has_hold(books[name], rollout.owner)
     ]
     pending = []
     for book in (books[name] for name in rollout.pending if name in books):
         # A node that is known to be out already costs nothing more to take.
-        has_turn = serving[book.name] is False or len(out) < most
+        is_out = any(is_known for _, is_known in found[book.name])
+        has_turn = is_out or len(out) - (book.name in out) < most
         if has_turn and len(held) < most and len(book.holds) < limits.ITEMS:
-            out[book.name] = None
+            out.add(book.name)
             held.append(book.name)
             if not _has_hold(book, rollout.owner):
                 drains.drain(state, book, Hold(rollout.owner, rollout.reason))
         else:
             pending.append(book.name)
     now = structs.replace(rollout, pending=tuple(pending), held=tuple(held))
-    waits_for = sorted(out.keys() - held) if _has_a_turn_to_give(now) else ()
-    return _record(state, structs.replace(now, waits_for=tuple(waits_for)), "rolled")
+    awaited = sorted(out.difference(held))[: limits.ITEMS] if _has_a_turn_to_give(now) else ()
+    waits_for = tuple(found[name][0][0] for name in awaited)
+    return _record(state, structs.replace(now, waits_for=waits_for), "rolled")
 
 
 def in_question(state: FleetState) -> set[str]:
@@ -81,8 +83,12 @@ def _has_a_turn_to_give(rollout: Rollout) -> bool:
     return bool(rollout.pending) and len(rollout.held) < rollout.max_unavailable
 
 
-def _is_in_service(state: FleetState, book: Book) -> bool | None:
-    return book.status == "ready" and not book.holds and sharing.is_in_service(state, book)
+def _absences(state: FleetState, book: Book) -> list[tuple[Blocker, bool]]:
+    """Why a node counts as out, each with whether it is known to be."""
+    if book.status == "ready" and not book.holds:
+        return list(sharing.absences(state, book))
+    reason = f"is held by {book.holds[0].owner}" if book.holds else f"is {book.status}"
+    return [(Blocker(source="books", name=book.name, reason=reason), True)]
 
 
 def _has_hold(book: Book, owner: str) -> bool:

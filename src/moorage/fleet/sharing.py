@@ -1,7 +1,6 @@
 """Slurm and Kubernetes as sources of a drain. A server asks them, and files their word here."""
 
 from collections.abc import Iterator
-from math import inf
 
 from moorage.fleet.state import FleetState
 from moorage.model.drains import Blocker
@@ -26,13 +25,12 @@ def still_in_use(state: FleetState, book: Book) -> Iterator[Blocker]:
         yield Blocker(source=system, name=name, reason=reason)
 
 
-def is_in_service(state: FleetState, book: Book) -> bool | None:
-    """In each system that has the node. None if one has not said so lately, since its last hold."""
-    verdict: bool | None = True
+def absences(state: FleetState, book: Book) -> Iterator[tuple[Blocker, bool]]:
+    """Each system that has not lately shown the node in service, and whether it has shown it out."""
     for system in book.machine.sharing.names if book.machine.sharing else ():
-        at, serves = state.in_service.get(system, {}).get(book.name, (-inf, False))
-        if state.timing.monotonic() - at > TRUSTED_SECONDS:
-            verdict = None
-        elif not serves:
-            return False
-    return verdict
+        standing = state.in_service.get(system, {}).get(book.name)
+        if standing is None or state.timing.monotonic() - standing.at > TRUSTED_SECONDS:
+            yield Blocker(source=system, name=book.name, reason="is yet to be asked after"), False
+        elif not standing.serves:
+            reason = standing.why or "takes no work there"
+            yield Blocker(source=system, name=book.name, reason=reason), standing.serves is False

@@ -74,6 +74,15 @@ class Word:
     blockers: tuple[Blocker, ...]
 
 
+@dataclass(frozen=True)
+class Standing:
+    """Whether another system's node took work, when asked `at` that time. If unknown, `why`."""
+
+    at: float
+    serves: bool | None
+    why: str = ""
+
+
 class FleetState:
     def __init__(
         self, engine: Engine, journal: Journal, timing: Timing, sources: list[Source]
@@ -104,7 +113,7 @@ class FleetState:
         self.told_untracked: dict[str, Mapping[str, int]] = {}  # as the journal last had it
         self.gateways_heard: dict[Key, Heard] = {}
         self.words: dict[str, dict[str, Word]] = {}  # by system, then by node
-        self.in_service: dict[str, dict[str, tuple[float, bool]]] = {}  # likewise, with when asked
+        self.in_service: dict[str, dict[str, Standing]] = {}  # likewise
         self.braked: set[str | None] = set()
         self.heads: dict[int, Head] = {}  # by id
         self.stuck: dict[str, None] = {}  # held nodes with a workload that has nowhere to go

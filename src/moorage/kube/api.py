@@ -25,6 +25,7 @@ T = TypeVar("T")
 CALL_SECONDS = 20
 WATCH_SECONDS = 60  # the server then closes it, so a connection that has died is soon noticed
 PAGE = 1_000
+AGENT = "moorage"  # also the name under which the API server records our writes
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PATCH = "application/strategic-merge-patch+json"
@@ -79,7 +80,7 @@ class Api:
     async def __aenter__(self) -> Self:
         if not self._is_signed_in:
             await self._sign_in()
-        self._session = aiohttp.ClientSession(headers={"user-agent": "moorage"})
+        self._session = aiohttp.ClientSession(headers={"user-agent": AGENT})
         return self
 
     async def __aexit__(self, *_: object) -> None:

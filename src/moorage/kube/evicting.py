@@ -4,10 +4,14 @@ import asyncio
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
+from typing import Any
 from urllib.parse import quote
 
+from msgspec import Struct, field
+
 from moorage.formats import kube_objects as kube
-from moorage.kube.api import Api, Refused
+from moorage.kube.api import AGENT, Api, Refused
+from moorage.kube.slurm_pods import BUSY
 from moorage.model.drains import Blocker
 from moorage.model.errors import Unavailable
 from moorage.slurm.status import PREFIX
@@ -17,11 +21,39 @@ MARK = "moorage/cordoned-by"  # a label, so that one listing finds our cordons
 NODES_AT_ONCE = 16
 
 
-async def uncordon(api: Api, owner: str, names: Collection[str]) -> None:
-    ours, _ = await api.list("/api/v1/nodes", kube.Node, labelSelector=f"{MARK}={owner}")
-    for node in ours:
-        if node.metadata.name in names or not node.spec.unschedulable:  # or its mark would go stale
-            await _cordon(api, node, None)
+class _Writer(Struct):
+    manager: str = ""
+    fields: dict[str, Any] = field(default_factory=dict, name="fieldsV1")
+
+
+class _Writers(Struct):
+    writers: list[_Writer] = field(default_factory=list, name="managedFields")
+
+
+class _Record(Struct):
+    metadata: _Writers
+
+
+async def uncordon(api: Api, owner: str, names: Collection[str]) -> dict[str, str]:
+    """Returns why any was refused. A mark that has outlived our cordon is only taken off."""
+    marked, _ = await api.list("/api/v1/nodes", kube.Node, labelSelector=f"{MARK}={owner}")
+    refused = {}
+    for node in marked:
+        name, is_cordoned = node.metadata.name, node.spec.unschedulable
+        try:
+            if name in names or not is_cordoned:
+                await _mark(api, node, None, cordon=is_cordoned and await _is_anothers(api, name))
+        except Refused as error:
+            refused[name] = str(error)
+    return refused
+
+
+async def _is_anothers(api: Api, name: str) -> bool:
+    """The API server records who last changed each field."""
+    writers = (await api.get(_path(name), _Record)).metadata.writers
+    return any(
+        w.manager != AGENT and "f:unschedulable" in w.fields.get("f:spec", ()) for w in writers
+    )
 
 
 async def hold(api: Api, owner: str, names: Iterable[str]) -> dict[str, list[Blocker]]:
@@ -44,21 +76,21 @@ async def in_service(api: Api, names: Iterable[str]) -> dict[str, bool]:
     async def one(name: str) -> None:
         async with turns:
             with suppress(Refused):
-                node = await _node(api, name)
+                node = await api.get(_path(name), kube.Node)
                 found[name] = node.readiness == "True" and not node.spec.unschedulable
 
     await asyncio.gather(*map(one, names))
     return found
 
 
-async def _node(api: Api, name: str) -> kube.Node:
-    return await api.get(f"/api/v1/nodes/{quote(name, safe='')}", kube.Node)
+def _path(name: str) -> str:
+    return f"/api/v1/nodes/{quote(name, safe='')}"
 
 
 async def _hold(api: Api, owner: str, name: str) -> list[Blocker]:
-    node = await _node(api, name)
+    node = await api.get(_path(name), kube.Node)
     if is_new := not node.spec.unschedulable:
-        await _cordon(api, node, owner)
+        await _mark(api, node, owner, cordon=True)
     pods, _ = await api.list("/api/v1/pods", kube.Pod, fieldSelector=f"spec.nodeName={name}")
     blockers = [await _evict(api, pod) for pod in pods if _must_go(pod)]
     if is_new and not blockers:  # a scheduler that has yet to see the cordon may be binding a pod
@@ -66,11 +98,11 @@ async def _hold(api: Api, owner: str, name: str) -> list[Blocker]:
     return blockers
 
 
-async def _cordon(api: Api, node: kube.Node, owner: str | None) -> None:
+async def _mark(api: Api, node: kube.Node, owner: str | None, *, cordon: bool) -> None:
     """Only on the version that was read, so that another's cordon is never taken for ours."""
     metadata = {"resourceVersion": node.metadata.resource_version, "labels": {MARK: owner}}
-    body = {"metadata": metadata, "spec": {"unschedulable": owner is not None}}
-    await api.call("PATCH", f"/api/v1/nodes/{node.metadata.name}", body)
+    body = {"metadata": metadata, "spec": {"unschedulable": cordon}}
+    await api.call("PATCH", _path(node.metadata.name), body)
 
 
 def _must_go(pod: kube.Pod) -> bool:
@@ -80,7 +112,12 @@ def _must_go(pod: kube.Pod) -> bool:
 
 
 def _is_a_slurm_node_at_work(pod: kube.Pod) -> bool:
-    """A budget cannot protect a job that has only just started, so wait for Slurm's own word."""
+    """A budget cannot protect a job that has only just started, so wait for Slurm's own word.
+
+    A suspended job leaves its node idle, and shows only in the label.
+    """
+    if BUSY in pod.metadata.labels:
+        return True
     conditions = (each.type for each in pod.status.conditions if each.status == "True")
     states = {each.removeprefix(PREFIX) for each in conditions if each.startswith(PREFIX)}
     is_closed = not states.isdisjoint({"Drain", "Down", "Fail"})

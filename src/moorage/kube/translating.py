@@ -24,7 +24,11 @@ from moorage.model.workload import Shape, Workload, assemble, shape_of
 NAME, CLUSTER, NAMESPACE, LEAVING = "@name", "@cluster", "@namespace", "@leaving"
 
 _NOT_READY = {"down": "not-ready", "unresponsive": "unreachable"}
-_ZONES = ("topology.kubernetes.io/zone", "topology.kubernetes.io/region")
+_ZONES = {  # each label of a volume, and the node's that stands in where it lacks that one
+    f"{prefix}.kubernetes.io/{part}": f"topology.kubernetes.io/{part}"
+    for prefix in ("topology", "failure-domain.beta")
+    for part in ("zone", "region")
+}
 _DISKS = {"awsElasticBlockStore", "gcePersistentDisk", "iscsi", "rbd"}
 
 
@@ -33,6 +37,7 @@ def _needs(key: str, operator: Operator, *values: str) -> Selector:
 
 
 _NO_POD, _NO_NODE = _needs(NAMESPACE, "absent"), _needs(NAME, "absent")
+_NO_ZONE = Selector.of(Requirement(key, "absent") for key in _ZONES)
 
 
 def node(given: kube.Node) -> Node:
@@ -149,12 +154,13 @@ class Translator:
                 f"needs the claim {own.name}, which is unbound; this scheduler binds no volumes"
             )
         labels = volume.metadata.labels
-        zones = tuple(
-            (_needs(key, "in", *labels[key].split("__")), _needs(key, "absent"))
-            for key in _ZONES
-            if key in labels
-        )
+        zones = tuple(_in_zone(key, labels[key].split("__")) for key in _ZONES if key in labels)
         return _any_of(volume.spec.node_affinity.required) & Selector(choices=zones)
+
+
+def _in_zone(key: str, values: list[str]) -> tuple[Selector, ...]:
+    in_its_stead = _needs(key, "absent") & _needs(_ZONES[key], "in", *values)
+    return _needs(key, "in", *values), in_its_stead, _NO_ZONE
 
 
 def _spreads(pod: kube.Pod, shape: Shape, nodes: Selector) -> Iterator[ScopedSpread]:

@@ -42,7 +42,7 @@ class DrainStatus(Struct, frozen=True, kw_only=True):
 class Rollout(Struct, frozen=True, kw_only=True):
     """A rolling drain of `nodes`. Those `pending` are not held yet, and those `held` are now.
 
-    While it could hold another, `waits_for` has those that are out, or not known to be in service.
+    While it could hold another, `waits_for` has the first 256 that are out, or not known to be in service.
     """
 
     owner: str
@@ -51,7 +51,7 @@ class Rollout(Struct, frozen=True, kw_only=True):
     nodes: tuple[str, ...]
     pending: tuple[str, ...]
     held: tuple[str, ...]
-    waits_for: tuple[str, ...] = ()
+    waits_for: tuple[Blocker, ...] = ()
 
     @property
     def finished(self) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 import structlog
 
 from moorage.fleet import rollouts
-from moorage.fleet.state import Word
+from moorage.fleet.state import Standing, Word
 from moorage.model.drains import Blocker
 from moorage.model.errors import MoorageError
 from moorage.server.systems import System
@@ -47,7 +47,7 @@ class Follower:
                 failures, self._logged = 0, ""
             except Exception as error:  # whatever it is, it is no confirmation
                 failures += 1
-                self._note_failure(error, held)
+                self._note_failure(error, held, rolled)
             pause = BUSY_SECONDS if held or rolled else IDLE_SECONDS
             end = time.monotonic() + (
                 min(2 ** (failures - 1), LONGEST_RETRY) if failures else pause
@@ -84,12 +84,16 @@ class Follower:
             self._next_for_rolls = asked + len(rolled) / ROLLED_A_SECOND
             found = await self._system.in_service(rolled.values())
             state.in_service[self._name] = {
-                node: (asked, found[name])
+                node: Standing(
+                    asked, found.get(name), "" if name in found else "is not known there"
+                )
                 for node, name in rolled.items()
-                if name in found and node not in state.held  # as it may be by now
+                if node not in state.held  # as it may be by now
             }
 
-    def _note_failure(self, error: Exception, held: Mapping[str, str]) -> None:
+    def _note_failure(
+        self, error: Exception, held: Mapping[str, str], rolled: Iterable[str]
+    ) -> None:
         state, system = self._state, self._name
         cause = str(error) if isinstance(error, MoorageError) else type(error).__name__
         if cause != self._logged:
@@ -100,7 +104,7 @@ class Follower:
             state.journal.last,
             f"has not confirmed: {cause}",
         )
-        state.in_service.pop(system, None)
+        state.in_service[system] = dict.fromkeys(rolled, Standing(now, None, why))
         state.words[system] = {
             node: Word(name, now, change, (Blocker(source=system, name=name, reason=why),))
             for node, name in held.items()

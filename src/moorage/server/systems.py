@@ -2,23 +2,30 @@
 
 import asyncio
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
+import structlog
+
 from moorage import kube
 from moorage.model.drains import Blocker
-from moorage.model.errors import Conflict, InvalidInput, NotFound
+from moorage.model.errors import Conflict, InvalidInput, MoorageError, NotFound
 from moorage.server.settings import Settings
 from moorage.server.term import Term
 from moorage.slurm import SlurmControl, draining, rules
 
 Blockers = dict[str, list[Blocker]]
 
+log = structlog.get_logger()
+
 
 class System(Protocol):
     async def hold(self, term: Term, reasons: Mapping[str, str], free: Collection[str]) -> Blockers:
-        """Drain those with a reason, lift our drain from those `free`, and say what is left."""
+        """Drain those with a reason, lift our drain from those `free`, and say what is left.
+
+        A node that cannot be lifted holds up no other.
+        """
 
     async def in_service(self, names: Collection[str]) -> dict[str, bool]:
         """Whether each takes work. One that is not known there is left out."""
@@ -36,6 +43,11 @@ def of(settings: Settings) -> dict[str, System]:
     if config is not None:
         systems["kubernetes"] = _Kubernetes(config, owner)
     return systems
+
+
+@lru_cache(maxsize=1_024)
+def _log_once(system: str, name: str, cause: str) -> None:
+    log.error("cannot lift our drain", system=system, node=name, cause=cause)
 
 
 class _Unset:
@@ -64,11 +76,16 @@ class _Slurm:
             status = slurm.status()
         finally:
             term.slurm_counts = status.counts() if status else None
+        left = draining.hold(slurm, status.nodes, reasons)
         for name, node in status.nodes.items():
-            if name in free and rules.is_our_drain(node, slurm.owner):
-                with suppress(Conflict, NotFound):  # it has changed hands, or gone, since
+            try:
+                if name in free and rules.is_our_drain(node, slurm.owner):
                     slurm.undrain(name)
-        return draining.hold(slurm, status.nodes, reasons)
+            except (Conflict, NotFound):  # it has changed hands, or gone, since
+                pass
+            except MoorageError as error:
+                _log_once("slurm", name, str(error))
+        return left
 
     async def in_service(self, names: Collection[str]) -> dict[str, bool]:
         nodes = (await asyncio.to_thread(self._control.status)).nodes
@@ -84,8 +101,9 @@ class _Kubernetes:
 
     async def hold(self, term: Term, reasons: Mapping[str, str], free: Collection[str]) -> Blockers:
         async with self._api as api:
-            await self._evicting.uncordon(api, self._owner, free)
             left: Blockers = await self._evicting.hold(api, self._owner, reasons)
+            for name, cause in (await self._evicting.uncordon(api, self._owner, free)).items():
+                _log_once("kubernetes", name, cause)
             return left
 
     async def in_service(self, names: Collection[str]) -> dict[str, bool]:

@@ -30,7 +30,7 @@ def owner(value: object) -> str:
 
 
 def marked(owner: str, text: str) -> str:
-    clean = fields.field("reason", fields.text, _CONTROL.sub(" ", str(text)), MOST_REASON)
+    clean = fields.field("reason", fields.text, _CONTROL.sub(" ", str(text or "")), MOST_REASON)
     return f"moorage[{owner}]: {clean}".rstrip()
 
 

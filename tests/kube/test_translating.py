@@ -1,0 +1,38 @@
+"""What kube-scheduler's VolumeZone plugin does with the same labels."""
+
+import pytest
+
+from moorage.formats import kube_objects as kube
+from moorage.kube.mirror import Mirror
+from moorage.kube.translating import Translator
+from moorage.model.workload import shape_of
+
+ZONE, OLD = "topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"
+
+
+def mirror(kind, **fields):
+    made = Mirror("", kind, print)
+    made.items["default", "x"] = kube.convert({"metadata": {"name": "x"}} | fields, kind)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("volume", "node", "fits"),
+    [
+        ({ZONE: "a__b"}, {ZONE: "b"}, True),
+        ({ZONE: "b"}, {}, True),
+        ({OLD: "b"}, {ZONE: "b"}, True),
+        ({OLD: "b"}, {OLD: "a", ZONE: "b"}, False),
+        ({ZONE: "b"}, {OLD: "a"}, False),
+        ({ZONE: "b"}, {"topology.kubernetes.io/region": "r"}, False),
+    ],
+)
+def test_a_volume_keeps_a_pod_in_its_zone(volume, node, fits):
+    translator = Translator(
+        mirror(kube.Resource),
+        mirror(kube.Claim, spec={"volumeName": "x"}, status={"phase": "Bound"}),
+        mirror(kube.PersistentVolume, metadata={"name": "x", "labels": volume}),
+    )
+    spec = {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "x"}}]}
+    pod = kube.convert({"metadata": {"name": "p", "uid": "1"}, "spec": spec}, kube.Pod)
+    assert shape_of(translator.waiting(pod)).selector.matches(node) == fits
