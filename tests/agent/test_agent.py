@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ echo "$1 $MOORAGE_WORKLOAD" >> calls
 case $1 in
   start) while [ -e slow ]; do sleep 0.1; done; cat > stdin; env > env; touch "there/$MOORAGE_HANDLE" ;;
   stop) rm -f "there/$MOORAGE_HANDLE" ;;
+  resume) while [ -e slow ]; do sleep 0.1; done ;;
   list) ls there ;;
 esac
 """
@@ -96,6 +98,39 @@ def test_room_is_given_up_only_by_a_pause_that_works(server, start_agent, tmp_pa
     (tmp_path / "fail-pause").unlink()
     reaches(server, "next", "running")
     assert fault_and_charge(server) == (None, 4_000)
+
+
+def test_a_resume_that_outlives_its_agent_is_not_taken_for_a_pause(server, start_agent, tmp_path):
+    def calls():
+        return [line for line in (tmp_path / "calls").read_text().split("\n") if line.endswith("w")]
+
+    first = start_agent(server.admin.create_token("join").secret, more=("pause", "resume"))
+    for name in ("w", "never paused, this row"):
+        server.admin.place(Workload(name, cpu=4 * (name == "w")))
+        reaches(server, name, "running")
+    server.admin.pause("w")
+    eventually(lambda: fault_and_charge(server) == (None, 0))
+    (tmp_path / "slow").touch()
+    try:
+        server.admin.resume("w")
+        eventually(lambda: "resume w" in calls())
+        time.sleep(0.2)  # for the agent to note it
+        first.kill()
+        server.admin.pause("w")
+        start_agent("", more=("pause", "resume"))
+        time.sleep(1)
+        assert fault_and_charge(server) == (None, 4_000)
+    finally:
+        (tmp_path / "slow").unlink()
+    eventually(lambda: fault_and_charge(server) == (None, 0))
+    assert calls()[2:] == ["pause w", "resume w", "pause w"]
+
+
+def test_a_node_whose_agent_cannot_list_takes_nothing_new(server, running, tmp_path):
+    (tmp_path / "fail-list").touch()
+    eventually(lambda: server.admin.node("n").status == "unresponsive")
+    (tmp_path / "fail-list").unlink()
+    eventually(lambda: server.admin.node("n").status == "ready")
 
 
 def test_an_agent_that_cannot_pause_says_so(server, running):

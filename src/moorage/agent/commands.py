@@ -42,7 +42,7 @@ class Command:
             raise InvalidInput(f"{text!r} does not start with a program that can be run here")
         return cls(arguments, timeout)
 
-    def act_on(self, placement: Placement, on_spawn: Callable[[int], None] | None = None) -> None:
+    def act_on(self, placement: Placement, on_spawn: Callable[[int], None]) -> None:
         self._run(environment(placement), wire.encode(placement), sys.stderr.fileno(), on_spawn)
 
     def lines(self) -> list[str]:

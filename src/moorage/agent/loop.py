@@ -89,6 +89,8 @@ class Agent:
     def _beat(self) -> None:
         starting = self._runner.starting()
         there = self._list("list", limits.LISTED)
+        if there is None and "start" in self._commands:
+            return  # it could start nothing, so it falls silent, and is given nothing new
         answer = self._client.heartbeat(
             self._name,
             used={r: n for r, n in self._machine.used().items() if r not in self._overridden},
@@ -100,7 +102,7 @@ class Agent:
             seen=self._seen,
         )
         self._interval = answer.interval
-        if there is not None:  # blind, we must neither act nor claim to have
+        if there is not None:  # blind, we must not claim to have acted
             self._runner.reconcile(answer.placements, set(there), set(starting))
             self._seen = answer.last_change
 

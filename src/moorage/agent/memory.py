@@ -1,6 +1,7 @@
 """The little that an agent keeps on disk, so that its restart changes nothing."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from threading import Lock
@@ -23,10 +24,11 @@ class Memory:
             if not path.exists():
                 # Saved before the server hears of it, so that no lost answer can lock the node out.
                 path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                self._write({"credential": new_secret(), "accepted": False, "starts": {}})
+                self._write({"credential": new_secret(), "accepted": False, "commands": {}})
             self._kept: dict[str, Any] = json.loads(path.read_text())
             self.credential = str(self._kept["credential"])
-            self._inherited: dict[str, list[Any]] = dict(self._kept["starts"])
+            self._inherited: dict[str, list[Any]] = dict(self._kept["commands"])
+            self.frozen: frozenset[str] = frozenset(self._kept.get("frozen", ()))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InvalidInput(
                 f"{path}: cannot hold the agent's state: {error}; check --state"
@@ -41,18 +43,27 @@ class Memory:
             self.credential = new_secret()
             self._update(credential=self.credential, accepted=False)
 
-    def note_start(self, handle: str, pid: int) -> None:
-        """A start command outlives its agent, and the next agent must know that it is under way."""
-        try:
-            with suppress(psutil.Error), self._lock:
-                starts = {h: each for h, each in self._kept["starts"].items() if _is_running(*each)}
-                starts[handle] = [pid, psutil.Process(pid).create_time()]
-                self._write(self._kept | {"starts": starts})
-                self._kept["starts"] = starts
-        except InvalidInput as error:
-            log.error("a start could not be noted", cause=str(error))
+    def note_command(self, handle: str, pid: int) -> None:
+        """A command outlives its agent, and the next agent must know that it is under way."""
+        with suppress(psutil.Error), self._lock:
+            running = {h: each for h, each in self._kept["commands"].items() if _is_running(*each)}
+            self._note(commands=running | {handle: [pid, psutil.Process(pid).create_time()]})
 
-    def inherited_starts(self) -> list[str]:
+    def note_frozen(self, *, more: Iterable[str] = (), fewer: Iterable[str] = ()) -> None:
+        """Those that a pause has been run on, and no resume has worked on since."""
+        with self._lock:
+            if (frozen := self.frozen.union(more).difference(fewer)) != self.frozen:
+                self.frozen = frozen
+                self._note(frozen=sorted(frozen))
+
+    def _note(self, **fields: object) -> None:
+        self._kept |= fields
+        try:
+            self._write(self._kept)
+        except InvalidInput as error:
+            log.error("a command could not be noted", cause=str(error))
+
+    def inherited_commands(self) -> list[str]:
         self._inherited = {h: each for h, each in self._inherited.items() if _is_running(*each)}
         return list(self._inherited)
 

@@ -1,6 +1,6 @@
 """Carries out a node's assignments, by comparing them with what the list command says is there.
 
-It remembers next to nothing, so an agent that restarts picks up where it was. It never touches what
+It needs little memory, so an agent that restarts picks up where it was. It never touches what
 the books do not know of: those are orphans, for a person to judge.
 """
 
@@ -32,19 +32,24 @@ class Runner:
         self._lock = Lock()
         self._busy: dict[str, str] = {}  # the verb under way, by handle
         self._last: dict[str, tuple[str, float]] = {}  # the last verb that was tried, and when
-        self._paused: dict[str, bool] = {}  # not known of a workload that we did not start
+        self._paused: set[str] = (
+            set()
+        )  # for certain: our last command on each was a pause that worked
         self._deferred: set[str] = set()  # to be started when there is a slot
         self._faults: dict[str, tuple[str, str]] = {}  # the verb that is still owed, and why
 
     def starting(self) -> list[str]:
-        """Read this before listing: a start that ends between the two is then in one or the other."""
+        """Read this before listing: a start that ends between the two is then in one or the other.
+
+        Any command of an earlier agent counts, so that nothing is done or believed until it ends.
+        """
         with self._lock:
             own = [name for name, verb in self._busy.items() if verb == "start"]
-            return [*own, *self._deferred, *self._memory.inherited_starts()]
+            return [*own, *self._deferred, *self._memory.inherited_commands()]
 
     def paused(self) -> list[str]:
         with self._lock:
-            return [name for name, paused in self._paused.items() if paused]
+            return list(self._paused)
 
     def faults(self) -> dict[str, str]:
         """Read this after `starting`, so that a start that failed is not ended without its cause."""
@@ -57,7 +62,9 @@ class Runner:
     ) -> None:
         assigned = {handle(placement): placement for placement in placements}
         with self._lock:
-            for known in (self._last, self._paused, self._faults):
+            self._paused &= assigned.keys()
+            self._memory.note_frozen(fewer=self._memory.frozen - assigned.keys())
+            for known in (self._last, self._faults):
                 for name in known.keys() - assigned.keys():
                     del known[name]
             deferred, self._deferred = self._deferred, set()
@@ -67,7 +74,7 @@ class Runner:
                 verb = self._next_verb(name, placement, name in there)
                 if name in self._faults and self._faults[name][0] != verb:
                     del self._faults[name]
-                if verb == "pause" and verb not in self._commands:
+                if verb and verb not in self._commands:
                     self._faults[name] = verb, "is not among this agent's commands"
                 last, when = self._last.get(name, ("", 0.0))
                 if verb not in self._commands or (
@@ -76,7 +83,7 @@ class Runner:
                     continue
                 if len(self._busy) < MOST_AT_ONCE:
                     self._busy[name] = verb
-                    self._paused.pop(name, None)  # one that fails may have been half done
+                    self._paused.discard(name)  # one that fails may have been half done
                     Thread(target=self._run, args=(verb, name, placement), daemon=True).start()
                 elif verb == "start":
                     self._deferred.add(name)
@@ -86,18 +93,20 @@ class Runner:
             return "start" if placement.state == "reserved" and name not in self._last else ""
         if placement.state == "stopping":
             return "stop"
-        if placement.state == "paused" and self._paused.get(name) is not True:
+        if placement.state == "paused" and name not in self._paused:
             return "pause"
-        if placement.state == "running" and self._paused.get(name) is not False:
+        if placement.state == "running" and name in self._memory.frozen:
             return "resume"
         return ""
 
     def _run(self, verb: str, name: str, placement: Placement) -> None:
         failure = None
         try:
-            self._commands[verb].act_on(
-                placement, partial(self._memory.note_start, name) if verb == "start" else None
-            )
+            if verb == "pause":
+                self._memory.note_frozen(more=[name])
+            self._commands[verb].act_on(placement, partial(self._memory.note_command, name))
+            if verb == "resume":
+                self._memory.note_frozen(fewer=[name])
             log.info(verb, workload=placement.workload, handle=name)
         except CommandFailed as error:
             failure = error
@@ -106,8 +115,8 @@ class Runner:
             with self._lock:
                 del self._busy[name]
                 self._last[name] = verb, time.monotonic()
-                if verb == "start" or failure is None:
-                    self._paused[name] = verb == "pause"
+                if verb == "pause" and failure is None:
+                    self._paused.add(name)
                 if failure is None:
                     self._faults.pop(name, None)
                 else:

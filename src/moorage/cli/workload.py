@@ -104,12 +104,18 @@ def _willing_to_wait(workload: Workload) -> Workload:
     return Workload(**described)
 
 
+def _state_text(placement: Placement) -> str:
+    if placement.state == "paused" and placement.cause:
+        return "asked to pause"
+    return f"{placement.state} ({placement.cause})" if placement.cause else placement.state
+
+
 def _print(placements: Sequence[Placement], everything: bool) -> None:
     shown, hidden = display.head(placements, everything)
     rows = (
         [
             display.name_text(p.request),
-            p.state,
+            _state_text(p),
             p.node or "",
             display.devices_text(p),
             display.request_text(p.request),
@@ -151,7 +157,7 @@ def show(name: Name, tenant: remote.TenantName = None, as_json: options.AsJson =
             [
                 ("workload", display.name_text(found.request)),
                 ("id", found.id),
-                ("state", f"{found.state} ({found.cause})" if found.cause else found.state),
+                ("state", _state_text(found)),
                 ("fault", found.fault),
                 ("since", remote.moment(found.since)),
                 ("node", found.node),
@@ -225,7 +231,7 @@ def _call(verb: str, name: str, as_json: bool, **arguments: Any) -> None:
     elif found is None:
         display.say(f"{name} was gone already")
     else:
-        display.say(f"{display.name_text(found.request)} is {found.state}")
+        display.say(f"{display.name_text(found.request)} is {_state_text(found)}")
 
 
 def _plain(verb: str) -> Callable[..., None]:

@@ -64,7 +64,7 @@ def _settle(state: FleetState, book: Book, listing: Listing) -> None:
     for placement in book.in_turn():
         own = handle(placement)
         names = {own}
-        if runs and (fault := listing.faults.get(own)) != placement.fault:
+        if (fault := listing.faults.get(own)) != placement.fault:
             placement = lifecycle.change(state, placement, "reported", fault=fault)
         if not runs:  # what an agent starts has its handle, so anything else is a stranger
             names |= {placement.workload, f"{placement.tenant}/{placement.workload}"}
