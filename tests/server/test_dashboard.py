@@ -71,6 +71,7 @@ def test_a_node_is_found_drained_and_undrained_by_keyboard(serve, page):
     expect(verdict).to_contain_text("It has no hold")
     page.get_by_label("Reason").press("Enter")
     expect(verdict).to_have_text("Not yet. It is draining; expected end: in 2h.")
+    expect(page.get_by_label("Reason")).to_be_hidden()
     page.get_by_role("button", name="Undrain").focus()
     server.admin.release("job")
     expect(verdict).to_have_text("Yes. It is drained.")
@@ -109,6 +110,9 @@ def test_what_users_wrote_stays_text_on_every_page(serve, page):
     page.get_by_role("link", name=name).first.click()
     expect(page.get_by_role("heading", level=1)).to_have_text(name)
     expect(page.get_by_text(f"zone={MARKUP}")).to_be_visible()
+    page.get_by_role("button", name="Undrain").click()  # another's, and its question is dismissed
+    assert admin.node(name).holds
+    page.once("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Undrain").click()
     eventually(lambda: not admin.node(name).holds)
     for link, says in (("Queue", "needs 9 cpu"), ("Services", "in flight"), ("Events", "lifted")):
@@ -165,6 +169,16 @@ def test_each_role_sees_and_may_do_only_its_own(serve, page):
     assert page.get_by_role("button", name="Drain").count() == 0
     admin.revoke_token(reader.id)
     expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_a_nodes_page_shows_faults_and_orphans(serve, page):
+    server = serve()
+    server.admin.put_node(Node("a", agent="runs"))
+    handle = f"moorage-{server.admin.place(Workload('w')).id}"
+    server.admin.heartbeat("a", workloads=[handle, "stray"], faults={handle: "stop exited with 1"})
+    sign_in(page, server, where="#/node/a")
+    for words in ("stop exited with 1", "stray"):
+        expect(page.locator("main")).to_contain_text(words)
 
 
 def test_slurm_is_counted(serve, new_slurm, page):

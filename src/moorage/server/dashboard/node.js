@@ -13,6 +13,7 @@ export function nodePage(fleet, name) {
   const [top, verdict, drain, rest] = [h("div", { className: "row" }), h("div", { role: "status" }), h("div"), h("div", { className: "stack" })];
   const problem = h("p", { className: "bad", role: "alert" });
   const mayChange = fleet.caller.role !== "read-only";
+  const isOurs = ({ owner }) => owner === (fleet.caller.tenant ? `${fleet.caller.tenant}.admin` : "admin");
   let [node, askedAt] = [null, -Infinity];
 
   const poll = polling(900, async () => {
@@ -23,11 +24,13 @@ export function nodePage(fleet, name) {
       [node, askedAt] = [found, started];
       show(top, heading(node));
       show(drain, holds(node, mayChange), blockers(node.drain));
-      show(rest, h("div", { className: "columns" }, books(node), node.devices.length > 0 && devices(node, workloads.items)), placed(workloads));
+      controls.hidden = node.holds.some(isOurs); // a second drain would wipe its reason and deadline
+      show(rest, h("div", { className: "columns" }, books(node), node.devices.length > 0 && devices(node, workloads.items)), placed(workloads, node.orphans));
     } catch (error) {
       askedAt = -Infinity;
       if (error.status === 404) {
         show(top, h("h1", null, name), text("bad", error.message));
+        controls.hidden = true;
         [drain, rest].forEach((each) => show(each));
       }
     }
@@ -47,6 +50,7 @@ export function nodePage(fleet, name) {
 
   drain.onclick = async ({ target }) => {
     if (target.name !== "undrain") return;
+    if (!isOurs({ owner: target.value }) && !confirm(`This hold is ${target.value}'s. Lift it?`)) return;
     await change("DELETE", target.value);
     controls.elements.reason.focus();
   };
@@ -106,13 +110,19 @@ function devices(node, workloads) {
   return card("GPUs", table(["device", "", "booked", "by"], rows));
 }
 
-function placed({ items, next }) {
+function stateOf({ state, cause }) {
+  if (!cause) return state;
+  return state === "paused" ? "asked to pause" : `${state} (${cause})`;
+}
+
+function placed({ items, next }, orphans) {
   const rows = items.map((each) => [
     fullName(each.tenant, each.workload),
-    each.cause ? `${each.state} (${each.cause})` : each.state,
+    [stateOf(each), each.fault && h("div", { className: "bad" }, each.fault)],
     request(each.request),
     moment(each.deadline),
   ]);
+  rows.push(...orphans.map((name) => [name, text("bad", "runs there, and is not in the books"), "", ""]));
   const more = next && h("p", { className: "dim" }, `These are the first ${MOST_ROWS}.`);
   return card("Workloads", table(["workload", "state", "request", "ends"], rows, "None."), more);
 }
