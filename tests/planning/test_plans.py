@@ -186,6 +186,38 @@ def test_a_move_books_the_replacement_first_and_waits_for_the_gateways():
     assert fleet.placement("w").state == "stopping"
 
 
+def test_of_two_nodes_that_could_go_the_one_with_fewer_workloads_does():
+    fleet = fleet_of([0.1] * 40, cpu=15)
+    fleet.put_node(Node("larger", cpu=16))
+    fleet.adopt(Workload("one", cpu=1, movable=True), "larger")
+    assert [each.workload for each in consolidating.plan(fleet, never).steps] == ["one"]
+
+
+def test_one_with_an_affinity_follows_what_it_is_drawn_to():
+    fleet = fleet_of([], [-1])
+    fleet.adopt(Workload("db", cpu=1, labels={"app": "db"}, movable=True), "n0")
+    fleet.adopt(Workload("web", cpu=2, affinity="app=db", movable=True), "n0")
+    assert in_use(replayed(fleet, consolidating.plan(fleet, never))) == 1
+
+
+def test_room_is_made_by_a_chain_of_moves():
+    fleet = Fleet(Node(name, cpu=cpu) for name, cpu in (("a", 8), ("b", 6), ("c", 4)))
+    fleet.adopt(Workload("x", cpu=5, movable=True), "a")
+    fleet.adopt(Workload("y", cpu=3, movable=True), "b")
+    plan = room.plan(fleet, [Workload("big", cpu=8)], never)
+    assert [(each.workload, each.to) for each in plan.steps] == [("y", "c"), ("x", "b")]
+    assert replayed(fleet, plan).place(Workload("big", cpu=8)).node == "a"
+
+
+def test_a_plan_does_not_move_a_newcomer_of_the_same_name():
+    fleet = fleet_of([1], [-1])
+    (step,) = consolidating.plan(fleet, never).steps
+    fleet.release(step.workload)
+    fleet.adopt(Workload(step.workload, cpu=5, movable=True), step.source)
+    with pytest.raises(Conflict, match="another placement"):
+        plans.take(fleet, [step])
+
+
 def test_a_saved_plan_is_applied_to_a_file_unless_it_is_stale(moorage, file, tmp_path):
     fleet, path, out = fleet_of([1], [1], [4]), tmp_path / "fleet.yaml", tmp_path / "out.yaml"
     write_fleet(fleet, path)

@@ -45,7 +45,7 @@ def apply(fleet: Fleet, steps: Sequence[Step], out: Path | None, patience: float
             name = names.get((step.tenant, step.workload), step.workload)
             with plans.at_step(number):
                 old = client.placement(name, tenant=step.tenant)
-                plans.check_source(old, step)
+                plans.check_source(old, step, has_moved=name != step.workload)
                 new = client.move(name, step.to, tenant=step.tenant, id=old.id, gpus=step.gpus)
             log.print(f"{number}/{len(steps)}: {name} is replaced by {new.workload} on {step.to}")
             _until_moved(client, old, new, patience)

@@ -41,6 +41,7 @@ def consolidate(
     gpu: options.Gpu = None,
     gpu_memory: options.GpuMemory = None,
     selector: options.Selector = None,
+    tenant: Annotated[str | None, Option(help="Whose request it is.")] = None,
     max_moves: Annotated[
         int | None, Option(min=0, metavar="N", help="Default: 45% of the workloads, or 100.")
     ] = None,
@@ -62,13 +63,16 @@ def consolidate(
         raise InvalidInput("give only one of --for, --max-moves, and options such as --gpu 8")
     requests = None if wanted is None else read_workloads(wanted)
     if described:
-        requests = [Workload("the request", **described)]
+        requests = [Workload("the request", **described, tenant=tenant)]
+    elif tenant is not None:
+        raise InvalidInput("goes with options such as --gpu 8", ("--tenant",))
     patience = applying.check(fleet_path, out, timeout) if apply or out else 0
     fleet = _fleet(fleet_path, profile)
     if requests is None:
         plan = consolidating.plan(fleet, _deadline(time_limit), max_moves)
     else:
         plan = room.plan(fleet, requests, _deadline(time_limit))
+    plan = _for(fleet_path, plan)
     _show(plan, as_json, everything)
     if plan.met and (apply or out):
         applying.apply(fleet, plan.steps, out, patience)
@@ -87,7 +91,7 @@ def lose(
     """Exit 0 if everything would still fit without those nodes."""
     among = field("SELECTOR", selectors.selector, selector)
     plan = losing.plan(_fleet(fleet_path, profile), among, _deadline(time_limit))
-    _show(plan, as_json, everything)
+    _show(_for(fleet_path, plan), as_json, everything)
     raise typer.Exit(int(not plan.met))
 
 
@@ -110,9 +114,20 @@ def apply(
         raise file_error(name, None, "only supposes that nodes are gone; to empty them, drain them")
     if not plan.met:
         raise file_error(name, None, f"did not meet its goal: {plan.reason}")
-    applying.apply(_fleet(fleet_path, profile), plan.steps, out, patience)
+    fleet = _fleet(fleet_path, profile)
+    applying.apply(fleet, _for(fleet_path, plan).steps, out, patience)
+    if busy := [
+        each.name for each in fleet.nodes() if each.workloads and each.name in plan.emptied
+    ]:
+        display.console(stderr=True).print(f"given other work since the plan: {', '.join(busy)}")
     if as_json:
         display.print_json({"moved": len(plan.steps)})
+
+
+def _for(path: Path | None, plan: Plan) -> Plan:
+    """A file's workloads have no lasting ids."""
+    bare = tuple(msgspec.structs.replace(each, id=None) for each in plan.steps)
+    return plan if path is None else msgspec.structs.replace(plan, steps=bare)
 
 
 def _fleet(path: Path | None, profile: str | None) -> Fleet:

@@ -1,6 +1,6 @@
 """Empties as many nodes as it can, in few moves.
 
-1. Empty nodes in turn, the small and the nearly empty first, onto those that will be kept.
+1. Empty nodes in turn, the small first or those with fewest workloads, onto those that will be kept.
 2. Try the rest again, now also moving others aside to make room.
 3. Bring an empty node into use, where that empties two.
 
@@ -9,6 +9,7 @@ A node is emptied wholly or not at all, so the search can stop at any moment wit
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 from msgspec import structs
@@ -16,6 +17,7 @@ from msgspec import structs
 from moorage.fleet.copying import copy_of
 from moorage.fleet.fleet import Fleet
 from moorage.model.errors import Conflict
+from moorage.model.workload import shape_of
 from moorage.placement.arrays import Mask
 from moorage.placement.book import Book
 from moorage.planning import bounds, plans, room
@@ -24,25 +26,27 @@ from moorage.planning.sketch import STRATEGIES, IsLate, Sketch, steps, untracked
 
 MOVED_SHARE = 0.45  # every move is a restart, so by default most workloads stay where they are
 FEW_MOVES = 100
-NODES_TO_CLEAR = 12  # that are tried, for one workload that fits nowhere
+SMALLER_TRIED = 12  # nodes, for each that is brought in
 
 
 def plan(fleet: Fleet, is_late: IsLate, max_moves: int | None = None) -> Plan:
     if max_moves is None:
         max_moves = max(int(MOVED_SHARE * len(fleet.placements())), FEW_MOVES)
     found: list[Plan] = []
-    for strategy in STRATEGIES:
-        search = Search(Sketch(copy_of(fleet, strategy), is_late), max_moves)
+    for strategy, by_count in product(STRATEGIES, (False, True)):
+        search = Search(Sketch(copy_of(fleet, strategy), is_late), max_moves, by_count=by_count)
         search.run()
         found.append(search.as_plan(_without_detours(fleet, steps(search.sketch.moves))))
-        if is_late() or found[-1].result == found[-1].lower_bound:
+        if is_late() or (by_count and any(p.result == p.lower_bound for p in found)):
             break
     best = min(found, key=lambda each: (each.result, len(each.steps)))
-    return structs.replace(best, timed_out=any(each.timed_out for each in found))
+    return structs.replace(best, timed_out=best.result > best.lower_bound and found[-1].timed_out)
 
 
 class Search:
-    def __init__(self, sketch: Sketch, max_moves: int) -> None:
+    def __init__(self, sketch: Sketch, max_moves: int, *, by_count: bool) -> None:
+        """Small nodes first leaves the fewest in use. `by_count` of workloads takes the fewest moves."""
+        self._by_count = by_count
         self.sketch, columns = sketch, sketch.columns
         self._most, self._is_capped = max_moves, False
         self._sizes = sketch.node_sizes()
@@ -71,8 +75,8 @@ class Search:
     def _in_turn(self, *, by_load: bool = False) -> Iterator[Book]:
         def cost(book: Book) -> tuple[bool, float, int, float]:
             load = sum(self.sketch.size(each.request) for each in book.placements.values())
-            first = load if by_load else self._sizes[book.row]
-            return not book.holds, first, len(book.placements), load
+            size, count = load if by_load else self._sizes[book.row], len(book.placements)
+            return not book.holds, count if self._by_count else size, count, load
 
         books = (self.sketch.columns.books[row] for row in np.flatnonzero(self._in_use).tolist())
         for book in sorted((each for each in books if each not in self._fixed), key=cost):
@@ -100,13 +104,15 @@ class Search:
             self._is_capped = True
             return False
         self._in_use[book.row] = False
-        for placement in sketch.movable(book):
+        # One with an affinity goes last, since what it is drawn to may have to go first.
+        for placement in sorted(
+            sketch.movable(book), key=lambda p: bool(shape_of(p.request).affinity)
+        ):
             target = sketch.target(placement, preferred & self._in_use)
             if target is None and preferred is not self._in_use:
                 target = sketch.target(placement, self._in_use)
             if target is None and forcing:
-                room.make(sketch, placement.request, self._in_use, nodes=NODES_TO_CLEAR, most=2)
-                target = sketch.target(placement, self._in_use)
+                target = room.forced_target(sketch, placement, self._in_use)
             if target is None or len(sketch.moves) >= self._most or sketch.is_late():
                 sketch.undo(before)
                 self._in_use[book.row] = True
@@ -126,7 +132,7 @@ class Search:
                 b for b in self._in_turn(by_load=True) if self._sizes[b.row] < self._sizes[row]
             ]
             self._in_use[row] = True
-            if sum(self._empty(book, self._in_use) for book in smaller[:NODES_TO_CLEAR]) < 2:
+            if sum(self._empty(book, self._in_use) for book in smaller[:SMALLER_TRIED]) < 2:
                 sketch.undo(before)
                 self._in_use = in_use
                 hopeless.add(self._sizes[row])
@@ -143,7 +149,7 @@ class Search:
             reason = (
                 "the search ran out of time"
                 if timed_out
-                else "no node's workloads all fit elsewhere"
+                else "no node was found whose workloads all fit elsewhere"
             )
         return Plan(
             goal="consolidate",

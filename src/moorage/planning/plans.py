@@ -14,8 +14,11 @@ from moorage.model.records import Placement
 
 
 class Step(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """In a server's plan, `id` is the workload's placement when the plan was made."""
+
     workload: str
     tenant: str | None = None
+    id: int | None = None
     source: str = field(name="from")
     to: str
     gpus: tuple[int, ...] = ()
@@ -52,7 +55,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     outcomes: tuple[Outcome, ...] = ()
 
 
-def check_source(placement: Placement, step: Step) -> None:
+def check_source(placement: Placement, step: Step, *, has_moved: bool) -> None:
+    if not has_moved and step.id not in (None, placement.id):
+        raise Conflict(f"{quote(step.workload)} is now another placement")
     if placement.node != step.source:
         raise Conflict(f"{quote(step.workload)} is no longer on {quote(step.source)}")
 
@@ -67,11 +72,12 @@ def at_step(number: int) -> Iterator[None]:
 
 def take(fleet: Fleet, steps: Iterable[Step]) -> None:
     """Each passes the filters as a move does, and then the workload is there under its own name."""
-    state = state_of(fleet)
+    state, moved = state_of(fleet), set()
     for number, step in enumerate(steps, 1):
         with at_step(number):
             old = fleet.placement(step.workload, tenant=step.tenant)
-            check_source(old, step)
+            check_source(old, step, has_moved=(step.tenant, step.workload) in moved)
             new = moving.seat(state, old, state.node(step.to), step.gpus)
+        moved.add((step.tenant, step.workload))
         lifecycle.end(state, old, "moved")
         fleet.adopt(old.request, step.to, state=old.state, gpus=new.gpus or None)

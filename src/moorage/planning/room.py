@@ -18,6 +18,7 @@ from moorage.planning.plans import Outcome, Plan
 from moorage.planning.sketch import IsLate, Sketch, steps
 
 MOST_SETS = 100  # of one size, on one node
+NODES_TO_CLEAR = 12  # that are tried, for one workload that fits nowhere
 
 
 def plan(fleet: Fleet, wanted: Sequence[Workload], is_late: IsLate) -> Plan:
@@ -29,7 +30,7 @@ def plan(fleet: Fleet, wanted: Sequence[Workload], is_late: IsLate) -> Plan:
     for workload in sorted(wanted, key=sketch.size, reverse=True):
         book = sketch.engine.choose(workload)
         if book is None and not missing:
-            book = make(sketch, workload, everywhere)
+            book = make(sketch, workload, everywhere) or _make_by_chains(sketch, workload)
         if book is None:
             reason = _why_not(sketch, workload, resource if missing else None)
             outcomes = [Outcome(workload.name, workload.tenant, None, reason)]
@@ -81,6 +82,28 @@ def make(
     return None
 
 
+def _make_by_chains(sketch: Sketch, workload: Workload) -> Book | None:
+    """Where what must leave fits nowhere either, until others have moved aside for it."""
+    shape, everywhere = shape_of(workload), sketch.columns.present
+    books = list(islice(_homes(sketch, shape, everywhere), NODES_TO_CLEAR))
+    for count in (1, 2, 3):
+        for book in books:
+            others = everywhere.copy()
+            others[book.row] = False
+            for leaving in _sets(book, sketch.movable(book), count):
+                if sketch.is_late():
+                    return None
+                if _clears(sketch, shape, book, leaving, others, forcing=True):
+                    return book
+    return None
+
+
+def forced_target(sketch: Sketch, placement: Placement, allowed: Mask) -> Book | None:
+    """For one that fits nowhere now. Up to two others may have moved aside, even if it is None."""
+    make(sketch, placement.request, allowed, nodes=NODES_TO_CLEAR, most=2)
+    return sketch.target(placement, allowed)
+
+
 def _homes(sketch: Sketch, shape: Shape, allowed: Mask) -> Iterator[Book]:
     columns = sketch.columns
     rows = np.flatnonzero(
@@ -103,7 +126,13 @@ def _sets(book: Book, movable: list[Placement], count: int) -> Iterator[tuple[Pl
 
 
 def _clears(
-    sketch: Sketch, shape: Shape, book: Book, leaving: Sequence[Placement], allowed: Mask
+    sketch: Sketch,
+    shape: Shape,
+    book: Book,
+    leaving: Sequence[Placement],
+    allowed: Mask,
+    *,
+    forcing: bool = False,
 ) -> bool:
     engine, kept = sketch.engine, len(sketch.moves)
     for each in leaving:
@@ -111,12 +140,18 @@ def _clears(
     would_do = filters.has_room(sketch.columns, shape, book.row)
     for each in leaving:
         engine.charge(each)
-    for each in leaving if would_do else ():
-        if (target := sketch.target(each, allowed)) is None:
+    if not would_do:
+        return False
+    for each in leaving:
+        target = sketch.target(each, allowed)
+        if target is None and forcing:
+            target = forced_target(sketch, each, allowed)
+        if target is None:
             break
         sketch.move(each, target)
-    if len(sketch.moves) == kept + len(leaving) and Funnel(engine, shape).verdict(book.row) is None:
-        return True
+    else:
+        if Funnel(engine, shape).verdict(book.row) is None:
+            return True
     sketch.undo(kept)
     return False
 

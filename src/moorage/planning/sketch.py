@@ -96,6 +96,7 @@ def steps(moves: Iterable[tuple[Placement, Placement]]) -> tuple[Step, ...]:
         Step(
             workload=old.workload,
             tenant=old.tenant,
+            id=old.id,
             source=old.node or "",
             to=new.node or "",
             gpus=new.gpus,
