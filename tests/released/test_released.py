@@ -42,7 +42,10 @@ def fill(server):
     admin.put_node(Node("shared", slurm="n1", kubernetes="k1", share={"cpu": 8}, **room))
     admin.put_node(Node("acme.own", tenant="acme", **room))
     server.client_of("join", ttl=LONG).join(Node("agent", cpu=4, agent="runs"), new_secret())
-    admin.heartbeat("agent", workloads=["orphan"])
+    stuck = f"moorage-{admin.place(Workload('stuck', cpu=1, node='agent')).id}"
+    admin.confirm("stuck")
+    admin.pause("stuck")
+    admin.heartbeat("agent", workloads=["orphan", stuck], faults={stuck: "pause exited with 1"})
     rule = {"selector": "app=web", "topology": "zone"}
     admin.place(
         Workload(
@@ -64,6 +67,9 @@ def fill(server):
     admin.drain("held", reason="new kernel", deadline=4e9)
     admin.roll(["held", "spare"], owner="roll", reason="upgrade")
     admin.report("down", status="down", missed_beats=13)
+    admin.roll(["down", "spare"], owner="waiting")
+    admin.undrain("down", owner="waiting")
+    admin.roll(["down", "spare"], owner="waiting")
     admin.fence("fenced")
     admin.create_token("tenant", tenant="acme", name="for acme", ttl=LONG)
 
