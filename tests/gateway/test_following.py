@@ -83,6 +83,19 @@ def test_an_outage_stops_no_traffic_and_forgets_no_gateway(serve, db, workers, f
     assert admin.drain_status("a").state == "drained"
 
 
+def test_a_gateway_that_stops_during_an_outage_still_signs_off(serve, workers, follow):
+    server, (worker,) = serve(), workers(1)
+    run(server.admin, "a", worker)
+    leaving = follow(server)
+    server.kill()
+    leaving.process.terminate()
+    eventually(lambda: leaving.logged("stopping"))
+    server.launch()
+    server.ready()
+    assert leaving.process.wait(15) == 0
+    assert server.admin.gateways() == []
+
+
 def test_a_name_passes_to_a_new_process_only_when_the_old_one_is_gone(serve, workers, follow):
     server, (worker,) = serve(), workers(1)
     admin = server.admin
