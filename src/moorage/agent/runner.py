@@ -32,9 +32,7 @@ class Runner:
         self._lock = Lock()
         self._busy: dict[str, str] = {}  # the verb under way, by handle
         self._last: dict[str, tuple[str, float]] = {}  # the last verb that was tried, and when
-        self._paused: set[str] = (
-            set()
-        )  # for certain: our last command on each was a pause that worked
+        self._paused: set[str] = set()  # for certain: our last command was a pause that worked
         self._deferred: set[str] = set()  # to be started when there is a slot
         self._faults: dict[str, tuple[str, str]] = {}  # the verb that is still owed, and why
 

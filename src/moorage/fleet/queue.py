@@ -66,9 +66,8 @@ class Queue:
             "rank": placement.id - (shape.life.priority << 48),
             "since": placement.since,
             "shape": hash(shape),
-            "reach": hash(
-                (shape.tenant, shape.tenancy, reach_of(shape, {}))
-            ),  # whatever its settings
+            # Whatever its tenant's settings are:
+            "reach": hash((shape.tenant, shape.tenancy, reach_of(shape, {}))),
             "tenant": hash((shape.tenant,)),
             "picky": True,
             "hopeless": False,

@@ -29,9 +29,7 @@ class Placement(Struct, frozen=True, gc=False):
     gpus: tuple[int, ...]
     gpu_share: int
     state: State
-    cause: str | None = (
-        None  # why it is stopping, or how it ended; `asked` until an agent has paused it
-    )
+    cause: str | None = None  # why it is stopping or ended; `asked` until an agent has paused it
     since: float | None = None  # when it was queued, or when it ended
     expires_at: float | None = None  # of its `ttl`
     deadline: float | None = None  # of its `time_limit`

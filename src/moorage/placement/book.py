@@ -51,12 +51,8 @@ class Book:
         self.devices = [DEVICE] * self.device_count
         self.starting = 0  # reserved
         self.active = 0  # reserved or running
-        self.untracked = (
-            FrozenMap(
-                {r: n for r, n in self.untracked.items() if r in self.free and not machine.sharing}
-            )
-            or EMPTY
-        )
+        kept = {r: n for r, n in self.untracked.items() if r in self.free and not machine.sharing}
+        self.untracked = FrozenMap(kept) or EMPTY
         self._take(self.untracked, 1)
         for placement in self.placements.values():
             self._enter(placement, 1)
