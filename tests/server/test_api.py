@@ -272,3 +272,10 @@ def test_tls_from_a_client_and_between_servers(serve, postgres, tmp_path):
         stranger.whoami()
     with pytest.raises(httpx.TransportError):
         httpx.get(standby.url.replace("https", "http"), trust_env=False)
+
+
+def test_a_quota_that_is_read_and_sent_again_stays_the_same(serve):
+    admin, quota = serve().admin, {"cpu": "1500m", "memory": "4Gi", "gpu": 2, "workloads": 9}
+    first = admin.put_tenant("acme", quota=quota)
+    assert first.quota == quota
+    assert admin.put_tenant("acme", quota=first.quota) == first

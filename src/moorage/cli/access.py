@@ -58,7 +58,7 @@ def _print_tenants(tenants: Sequence[Tenant], as_json: bool) -> None:
         [
             each.name,
             each.tenancy + (", locked" if each.locked else ""),
-            ", ".join(f"{quantities.describe(r, n)} {r}" for r, n in each.quota.items()) or "none",
+            ", ".join(f"{n} {r}" for r, n in each.quota.items()) or "none",
         ]
         for each in tenants
     )

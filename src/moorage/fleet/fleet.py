@@ -28,6 +28,7 @@ from moorage.model import tenant as tenants
 from moorage.model.drains import DrainStatus, Hold, Rollout
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, optional
+from moorage.model.frozen import FrozenMap
 from moorage.model.life import Duration
 from moorage.model.node import Node, Report, Status, check_declared, parts_of
 from moorage.model.profiles import Admission
@@ -304,7 +305,7 @@ class Fleet:
             field("name", fields.name, name),
             field("tenancy", tenants.tenancy, tenancy),
             field("locked", fields.flag, locked),
-            field("quota", quantities.amounts, quota),
+            FrozenMap(quantities.write_all(field("quota", quantities.amounts, quota))),
         )
         with self._command as state:
             return state.record_tenant(tenant)

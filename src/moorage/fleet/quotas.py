@@ -6,11 +6,12 @@ a quota. A queued one does not count.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
+from moorage.model import quantities
 from moorage.model.errors import Refusal
 from moorage.model.frozen import EMPTY
-from moorage.model.quantities import describe
+from moorage.model.quantities import Amounts, describe
 from moorage.model.records import Placement
 from moorage.model.tenant import WORKLOADS, Tenant
 from moorage.model.workload import Workload, shape_of
@@ -27,9 +28,12 @@ def weight(workload: Workload, placement: Placement | None = None) -> dict[str, 
 
 
 class Quotas:
-    def __init__(self, tenants: Mapping[str, Tenant]) -> None:
-        self._tenants = tenants
+    def __init__(self) -> None:
+        self._most: dict[str, Amounts] = {}
         self.held: dict[str, Counter[str]] = {}
+
+    def take(self, tenant: Tenant) -> None:
+        self._most[tenant.name] = quantities.amounts(tenant.quota)
 
     def count(self, tenant: str, placement: Placement, sign: int) -> None:
         held = self.held.setdefault(tenant, Counter())
@@ -40,11 +44,10 @@ class Quotas:
 
     def left(self, tenant: str | None) -> dict[str, int]:
         """For each resource that has a quota, how much of it is unused."""
-        settings = None if tenant is None else self._tenants.get(tenant)
-        if settings is None:
+        if tenant is None or tenant not in self._most:
             return {}
-        held = self.held.get(settings.name, EMPTY)
-        return {r: max(most - held.get(r, 0), 0) for r, most in settings.quota.items()}
+        held = self.held.get(tenant, EMPTY)
+        return {r: max(most - held.get(r, 0), 0) for r, most in self._most[tenant].items()}
 
     def depends_on_node(self, workload: Workload) -> bool:
         """Whether how much of a quota it takes is known only once it has a node."""
@@ -53,14 +56,14 @@ class Quotas:
     def could_ever_hold(self, gang: Iterable[Workload]) -> bool:
         needs: Counter[tuple[str, str]] = Counter()
         for member in gang:
-            if member.tenant is not None and member.tenant in self._tenants:
+            if member.tenant is not None and member.tenant in self._most:
                 needs.update({(member.tenant, r): n for r, n in weight(member).items()})
-        return all(n <= self._tenants[tenant].quota.get(r, n) for (tenant, r), n in needs.items())
+        return all(n <= self._most[tenant].get(r, n) for (tenant, r), n in needs.items())
 
     def refusal(self, workload: Workload, placement: Placement | None = None) -> Refusal | None:
         if not (left := self.left(workload.tenant)):
             return None
-        quota, needs = self._tenants[workload.tenant or ""].quota, weight(workload, placement)
+        quota, needs = self._most[workload.tenant or ""], weight(workload, placement)
         hopeless = [r for r in left if needs.get(r, 0) > quota[r]]
         short = next(iter(hopeless or [r for r in left if needs.get(r, 0) > left[r]]), None)
         if short is None:

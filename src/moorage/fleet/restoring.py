@@ -22,7 +22,7 @@ def restore(state: FleetState, values: Iterable[Value], last_change: int) -> Non
             case Placement():
                 placements.append(value)
             case Tenant():
-                state.engine.tenants[value.name] = value
+                state.take_tenant(value)
             case Rollout():
                 state.rollouts[value.owner] = value
             case Gateway():

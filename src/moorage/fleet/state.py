@@ -102,7 +102,7 @@ class FleetState:
 
         # Indexes of those facts.
         self.queue = Queue()
-        self.quotas = Quotas(engine.tenants)
+        self.quotas = Quotas()
         self.timers = Timers(self.placements)
         self.members = Members()
         self.held: dict[str, int] = {}  # nodes with a hold, and the change that made the first
@@ -191,9 +191,13 @@ class FleetState:
         if self.queue.with_rules:  # a waiter may be affine to it, or spread against it
             self.queue.wake(None, placement.tenant)
 
+    def take_tenant(self, tenant: Tenant) -> None:
+        self.engine.tenants[tenant.name] = tenant
+        self.quotas.take(tenant)
+
     def record_tenant(self, tenant: Tenant) -> Tenant:
         if self.engine.tenants.get(tenant.name) != tenant:
-            self.engine.tenants[tenant.name] = tenant
+            self.take_tenant(tenant)
             self.journal.add("updated", tenant)
             self.queue.reconsider(tenant.name)
         return tenant

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from moorage.model import fields, quantities
+from moorage.model import fields
 from moorage.model.frozen import EMPTY
 
 Tenancy = Literal["shared", "dedicated", "either"]
@@ -16,13 +16,14 @@ WORKLOADS = "workloads"  # in a quota, the key for their number
 class Tenant(Struct, frozen=True):
     """`tenancy` is the default for a tenant's workloads, and their only choice if `locked`.
 
-    `quota` has the most of each resource, and of `workloads`, that it may hold on nodes.
+    `quota` has the most of each resource, and of `workloads`, that it may hold on nodes. Its
+    quantities are as `put_tenant` takes them, so that it can be read, changed and sent again.
     """
 
     name: str
     tenancy: Tenancy = "shared"
     locked: bool = False
-    quota: Mapping[str, int] = EMPTY
+    quota: Mapping[str, str | int] = EMPTY
 
 
 def tenancy(value: object) -> Tenancy:
@@ -32,5 +33,5 @@ def tenancy(value: object) -> Tenancy:
 
 def written(tenant: Tenant) -> dict[str, object]:
     """The arguments of the `put_tenant` that gives this tenant."""
-    quota = {"quota": quantities.write_all(tenant.quota)} if tenant.quota else {}
+    quota = {"quota": dict(tenant.quota)} if tenant.quota else {}
     return {"name": tenant.name, "tenancy": tenant.tenancy, "locked": tenant.locked, **quota}
