@@ -304,6 +304,7 @@ class Simulation:
                 call, report, then = speaker.beat()
                 self.call(*call, **report, then=then)
             self.commit()
+            self.check()
             for placement in list(self.history.placements.values()):
                 if placement.state in ("running", "paused"):
                     self.finish(placement)
