@@ -12,7 +12,7 @@ from moorage.cli.drain import patience_of
 from moorage.cli.place import Refused, print_refused, refused_members
 from moorage.formats.workloads_file import open_workloads
 from moorage.model.errors import InvalidInput, Unplaceable
-from moorage.model.records import Placement
+from moorage.model.records import Placement, is_pausing
 from moorage.model.workload import Workload, shape_of
 
 app = typer.Typer(help="A server's workloads.", no_args_is_help=True)
@@ -105,7 +105,7 @@ def _willing_to_wait(workload: Workload) -> Workload:
 
 
 def _state_text(placement: Placement) -> str:
-    if placement.state == "paused" and placement.cause:
+    if is_pausing(placement):
         return "asked to pause"
     return f"{placement.state} ({placement.cause})" if placement.cause else placement.state
 

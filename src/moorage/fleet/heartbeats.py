@@ -7,7 +7,7 @@ from moorage.fleet import health, lifecycle
 from moorage.fleet.state import FleetState
 from moorage.model import limits
 from moorage.model.node import Agent, Report
-from moorage.model.records import Assignments, Placement
+from moorage.model.records import Assignments, Placement, is_pausing
 from moorage.placement.book import Book
 
 UNTRACKED_DRIFT = 0.05  # of allocatable; a smaller drift is used at once, but is not worth a record
@@ -90,7 +90,7 @@ def _settle(state: FleetState, book: Book, listing: Listing) -> None:
 
 def _was_asked_to_pause(placement: Placement, by: int) -> bool:
     """An older word is of an earlier pause, and it may have been resumed since."""
-    return placement.state == "paused" and bool(placement.cause) and placement.booked_change <= by
+    return is_pausing(placement) and placement.booked_change <= by
 
 
 def _recorded_part(book: Book) -> tuple[object, ...]:

@@ -21,7 +21,7 @@ from moorage.model import workload as workloads
 from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.fields import field, quote
 from moorage.model.node import Node, parts_of
-from moorage.model.records import Placement
+from moorage.model.records import Placement, is_pausing
 from moorage.model.workload import Workload, shape_of
 from moorage.placement import strategies
 from moorage.placement.book import Book
@@ -192,7 +192,7 @@ def _placement_fields(placement: Placement) -> dict[str, Any]:
     where = {
         "name": placement.workload,
         "node": placement.node,
-        "state": "running" if placement.state == "paused" and placement.cause else placement.state,
+        "state": "running" if is_pausing(placement) else placement.state,
         "pinned": shape.node is not None,
         "gpus": list(placement.gpus),
         "gpu_share": placement.gpu_share if shape.gpu_memory else None,

@@ -40,6 +40,11 @@ class Placement(Struct, frozen=True, gc=False):
     fault: str | None = None  # why its agent could not start, stop, pause or resume it
 
 
+def is_pausing(placement: Placement) -> bool:
+    """Asked to pause, and still running for all that its agent has said."""
+    return placement.state == "paused" and placement.cause is not None
+
+
 class NodeState(Struct, frozen=True, kw_only=True):
     """A node with its books. For each resource, free = allocatable - charged.
 
