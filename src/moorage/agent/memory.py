@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from threading import Lock
+from threading import RLock
 from typing import Any
 
 import psutil
@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 class Memory:
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, Lock()
+        self._path, self._lock = path, RLock()
         try:
             if not path.exists():
                 # Saved before the server hears of it, so that no lost answer can lock the node out.
@@ -57,9 +57,8 @@ class Memory:
                 self._note(frozen=sorted(frozen))
 
     def _note(self, **fields: object) -> None:
-        self._kept |= fields
         try:
-            self._write(self._kept)
+            self._update(**fields)
         except InvalidInput as error:
             log.error("a command could not be noted", cause=str(error))
 
