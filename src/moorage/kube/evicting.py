@@ -1,10 +1,10 @@
 """A drain in Kubernetes: a cordon, and evictions that disruption budgets can refuse."""
 
 import asyncio
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from msgspec import Struct, field
@@ -15,6 +15,8 @@ from moorage.kube.slurm_pods import BUSY
 from moorage.model.drains import Blocker
 from moorage.model.errors import Unavailable
 from moorage.slurm.status import PREFIX
+
+T = TypeVar("T")
 
 SOURCE = "kubernetes"
 MARK = "moorage/cordoned-by"  # a label, so that one listing finds our cordons
@@ -57,30 +59,37 @@ async def _is_anothers(api: Api, name: str) -> bool:
 
 
 async def hold(api: Api, owner: str, names: Iterable[str]) -> dict[str, list[Blocker]]:
-    turns = asyncio.Semaphore(NODES_AT_ONCE)
-
-    async def one(name: str) -> tuple[str, list[Blocker]]:
+    async def one(name: str) -> list[Blocker]:
         try:
-            async with turns:
-                return name, await _hold(api, owner, name)
+            return await _hold(api, owner, name)
         except Refused as error:
-            return name, [Blocker(source=SOURCE, name=name, reason=f"has not confirmed: {error}")]
+            return [Blocker(source=SOURCE, name=name, reason=f"has not confirmed: {error}")]
 
-    return dict(await asyncio.gather(*map(one, names)))
+    return await _for_each(names, one)
 
 
 async def in_service(api: Api, names: Iterable[str]) -> dict[str, bool]:
     """Ready, and not cordoned. A node that Kubernetes will not show is left out."""
-    turns, found = asyncio.Semaphore(NODES_AT_ONCE), {}
 
-    async def one(name: str) -> None:
+    async def one(name: str) -> bool | None:
+        try:
+            node = await api.get(_path(name), kube.Node)
+        except Refused:
+            return None
+        return node.readiness == "True" and not node.spec.unschedulable
+
+    found = await _for_each(names, one)
+    return {name: serves for name, serves in found.items() if serves is not None}
+
+
+async def _for_each(names: Iterable[str], ask: Callable[[str], Awaitable[T]]) -> dict[str, T]:
+    turns = asyncio.Semaphore(NODES_AT_ONCE)
+
+    async def in_turn(name: str) -> tuple[str, T]:
         async with turns:
-            with suppress(Refused):
-                node = await api.get(_path(name), kube.Node)
-                found[name] = node.readiness == "True" and not node.spec.unschedulable
+            return name, await ask(name)
 
-    await asyncio.gather(*map(one, names))
-    return found
+    return dict(await asyncio.gather(*map(in_turn, names)))
 
 
 def _path(name: str) -> str:
