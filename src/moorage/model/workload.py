@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from moorage.model import fields, limits, quantities, rules, selectors, taints
 from moorage.model import tenant as tenants
+from moorage.model.claims import Attachment, Claim
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field
 from moorage.model.frozen import EMPTY, FrozenMap
@@ -38,6 +39,10 @@ class WorkloadSpec(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True)
     prefer: tuple[Preference, ...] = ()
     warm: tuple[str, ...] = ()
     life: Life = PLAIN
+    # Only a Kubernetes pod has these, and they have no written form.
+    claims: tuple[Claim, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
+    may_preempt: bool = True
 
     @property
     def needs(self) -> Amounts:
