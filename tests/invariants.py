@@ -215,7 +215,13 @@ def _check_groups(engine, placements):
     """There is a group for each selector in use and no other, and its counts are right."""
     shapes = [(spec_of(p.request), engine.accounts[p.node].row) for p in placements]
     users = Counter(
-        scoped(shape.tenant, term.selector) for shape, _ in shapes for term in shape.terms
+        scoped(shape.tenant, term.selector)
+        for shape, _ in shapes
+        for term in shape.terms + shape.soft_terms
+    )
+    assert engine.affinity.required_rules == sum(len(shape.terms) for shape, _ in shapes)
+    assert engine.affinity.weighted_rules == sum(
+        len(shape.soft_affinity + shape.soft_anti_affinity) for shape, _ in shapes
     )
     groups = engine.affinity.groups
     assert {key: group.users for key, group in groups.items()} == users
@@ -241,6 +247,16 @@ def _check_groups(engine, placements):
             (topology, row): count
             for topology, tally in group.avoided_by.items()
             for row, count in zip(tally.rows, tally.counts, strict=True)
+        }
+        weights = Counter()
+        for shape, row in own:
+            for sign, terms in ((1, shape.soft_affinity), (-1, shape.soft_anti_affinity)):
+                for term in terms:
+                    weights[term.topology, row] += sign * term.weight * (term.selector == selector)
+        assert {key: weight for key, weight in weights.items() if weight} == {
+            (topology, row): weight
+            for topology, tally in group.weighed_by.items()
+            for row, weight in zip(tally.rows, tally.counts, strict=True)
         }
 
 

@@ -12,6 +12,8 @@ from moorage.model.taints import Toleration
 
 RuleLike = str | Mapping[str, object]
 
+MOST_WEIGHT = 1_000_000
+
 
 class AffinityTerm(Struct, frozen=True):
     """The workloads that `selector` picks, in a domain of `topology`. None is the node itself."""
@@ -44,6 +46,24 @@ class ScopedSpread(Spread, frozen=True):
     min_domains: int
 
 
+class WeightedTerm(AffinityTerm, frozen=True):
+    """A soft affinity or anti-affinity. Each workload that it picks in a domain counts `weight`."""
+
+    weight: int
+
+    def written(self) -> dict[str, object]:
+        return {**AffinityTerm.written(self), "weight": self.weight}
+
+
+class SoftSpread(AffinityTerm, frozen=True):
+    """A spread that only ranks nodes, by how far over `max_skew` their domains would be."""
+
+    max_skew: int
+
+    def written(self) -> dict[str, object]:
+        return {**AffinityTerm.written(self), "max_skew": self.max_skew}
+
+
 class Preference(Struct, frozen=True):
     selector: Selector
     weight: int
@@ -62,16 +82,26 @@ def spread(given: object, own: Labels) -> Spread:
     return Spread(
         _neighbours(parts, own),
         _topology(parts),
-        fields.field("max_skew", fields.whole, parts.get("max_skew", 1), 1, limits.WORKLOADS),
+        _max_skew(parts),
         fields.field("strict", fields.flag, parts.get("strict", False)),
     )
+
+
+def weighted_term(given: object, own: Labels) -> WeightedTerm:
+    parts = _parts(given, "selector", "topology", "weight")
+    return WeightedTerm(_neighbours(parts, own), _topology(parts), _weight(parts, least=1))
+
+
+def soft_spread(given: object, own: Labels) -> SoftSpread:
+    parts = _parts(given, "selector", "topology", "max_skew")
+    return SoftSpread(_neighbours(parts, own), _topology(parts), _max_skew(parts))
 
 
 def preference(given: object) -> Preference:
     parts = fields.record(_parts(given, "selector", "weight"), ("selector", "weight"), ["selector"])
     return Preference(
         fields.field("selector", selectors.selector, parts["selector"]),
-        fields.field("weight", fields.whole, parts.get("weight", 1), -1_000_000, 1_000_000),
+        _weight(parts, least=-MOST_WEIGHT),
     )
 
 
@@ -85,6 +115,14 @@ def _neighbours(parts: Mapping[str, object], own: Labels) -> Selector:
     if "selector" not in parts and not own:
         raise InvalidInput("picks no workloads; give it a selector, or give the workload labels")
     return fields.field("selector", selectors.selector, parts.get("selector", own))
+
+
+def _weight(parts: Mapping[str, object], least: int) -> int:
+    return fields.field("weight", fields.whole, parts.get("weight", 1), least, MOST_WEIGHT)
+
+
+def _max_skew(parts: Mapping[str, object]) -> int:
+    return fields.field("max_skew", fields.whole, parts.get("max_skew", 1), 1, limits.WORKLOADS)
 
 
 def _topology(parts: Mapping[str, object]) -> str | None:

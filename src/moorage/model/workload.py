@@ -14,7 +14,7 @@ from moorage.model.fields import field
 from moorage.model.frozen import EMPTY, FrozenMap
 from moorage.model.life import PLAIN, Duration, Life
 from moorage.model.quantities import DEVICE, Amounts, Quantity
-from moorage.model.rules import AffinityTerm, Preference, RuleLike, Spread
+from moorage.model.rules import AffinityTerm, Preference, RuleLike, SoftSpread, Spread, WeightedTerm
 from moorage.model.selectors import EVERYTHING, Labels, LabelsLike, Selector, SelectorLike
 from moorage.model.taints import TaintLike, Toleration
 from moorage.model.tenant import Tenancy
@@ -36,6 +36,9 @@ class WorkloadSpec(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True)
     affinity: tuple[AffinityTerm, ...] = ()
     anti_affinity: tuple[AffinityTerm, ...] = ()
     spread: tuple[Spread, ...] = ()
+    soft_affinity: tuple[WeightedTerm, ...] = ()
+    soft_anti_affinity: tuple[WeightedTerm, ...] = ()
+    soft_spread: tuple[SoftSpread, ...] = ()
     prefer: tuple[Preference, ...] = ()
     warm: tuple[str, ...] = ()
     life: Life = PLAIN
@@ -53,8 +56,13 @@ class WorkloadSpec(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True)
 
     @property
     def terms(self) -> tuple[AffinityTerm, ...]:
-        """Every rule that concerns other workloads."""
+        """Every required rule that concerns other workloads."""
         return self.affinity + self.anti_affinity + self.spread
+
+    @property
+    def soft_terms(self) -> tuple[AffinityTerm, ...]:
+        """The rules about other workloads that rank nodes, and rule none out."""
+        return self.soft_affinity + self.soft_anti_affinity + self.soft_spread
 
 
 class Workload:
@@ -86,6 +94,9 @@ class Workload:
         affinity: RuleLike | Sequence[RuleLike] | None = None,
         anti_affinity: RuleLike | Sequence[RuleLike] | None = None,
         spread: RuleLike | Sequence[RuleLike] | None = None,
+        soft_affinity: RuleLike | Sequence[RuleLike] | None = None,
+        soft_anti_affinity: RuleLike | Sequence[RuleLike] | None = None,
+        soft_spread: RuleLike | Sequence[RuleLike] | None = None,
         prefer: RuleLike | Sequence[RuleLike] | None = None,
         warm: str | Sequence[str] | None = None,
         ttl: Duration | None = None,
@@ -124,6 +135,16 @@ class Workload:
             given["anti_affinity"] = _rules("anti_affinity", anti_affinity, rules.term, own)
         if spread is not None:
             given["spread"] = _rules("spread", spread, rules.spread, own)
+        if soft_affinity is not None:
+            given["soft_affinity"] = _rules(
+                "soft_affinity", soft_affinity, rules.weighted_term, own
+            )
+        if soft_anti_affinity is not None:
+            given["soft_anti_affinity"] = _rules(
+                "soft_anti_affinity", soft_anti_affinity, rules.weighted_term, own
+            )
+        if soft_spread is not None:
+            given["soft_spread"] = _rules("soft_spread", soft_spread, rules.soft_spread, own)
         if prefer is not None:
             given["prefer"] = field("prefer", fields.items, prefer, rules.preference)
         if warm is not None:
@@ -188,6 +209,9 @@ class Workload:
             "affinity": [term.written() for term in spec.affinity],
             "anti_affinity": [term.written() for term in spec.anti_affinity],
             "spread": [rule.written() for rule in spec.spread],
+            "soft_affinity": [term.written() for term in spec.soft_affinity],
+            "soft_anti_affinity": [term.written() for term in spec.soft_anti_affinity],
+            "soft_spread": [rule.written() for rule in spec.soft_spread],
             "prefer": [preference.written() for preference in spec.prefer],
             "warm": list(spec.warm),
             **spec.life.written(),

@@ -68,7 +68,9 @@ class Engine:
         for uncached in filters.affinity + filters.timed:
             within = uncached.mask(self) if within is None else within & uncached.mask(self)
         tenancy = filters.tenancy
-        needs_all_rows = strategy.picks_for_itself or preferences.apply_to(columns, spec, tenancy)
+        needs_all_rows = strategy.picks_for_itself or preferences.apply_to(
+            columns, self.affinity, spec, tenancy
+        )
 
         if strategy.roomiest_first and within is None and not needs_all_rows:
             row = eligible.first_by_order()
@@ -98,7 +100,7 @@ class Engine:
         rows = np.flatnonzero(costs < np.inf)
         if not len(rows):
             return None
-        rows = preferences.narrow(columns, spec, tenancy, rows)
+        rows = preferences.narrow(columns, self.affinity, spec, tenancy, rows)
         return columns.accounts[strategy.pick(columns, rows, costs, workload)]
 
     def choose_devices(

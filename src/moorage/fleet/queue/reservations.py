@@ -83,7 +83,7 @@ class Reservations:
             start = (
                 math.inf if reservation is None or reservation.start is None else reservation.start
             )
-            if spec.terms or state.engine.affinity.groups:
+            if spec.terms or state.engine.affinity.required_rules:
                 head.is_stale = True
             elif is_limited and new.tenant == spec.tenant and -math.inf in (before, after):
                 head.is_stale = True  # it may be over its quota now, or be a claim

@@ -54,12 +54,24 @@ class CountByDomain:
         size = columns.width if category is None else len(category.values)
         self.counts: Ints = np.zeros(size, np.int64)
         for by_node in by_nodes:
-            rows = np.array(by_node.rows)
+            rows = np.array(by_node.rows, np.int64)
             domains = rows if self._domains is None else self._domains[rows]
-            counts = np.array(by_node.counts)
+            # Left as `long long`, the type of an array("q"), it would make `add.at` far slower.
+            counts = np.array(by_node.counts, np.int64)
             np.add.at(self.counts, domains, counts if among is None else counts * among[rows])
+        self._outside = 0  # the sum on the nodes that are in no domain
         if self._domains is not None:
-            self.counts[0] = 0
+            self._outside, self.counts[0] = self.counts.item(0), 0
+
+    def at(self, rows: Ints, *, count_outside: bool = False) -> Ints:
+        """The count of each row's domain. Nodes in none have 0, or else are one more domain."""
+        if self._domains is None:
+            return self.counts.take(rows)
+        domains = self._domains.take(rows)
+        counts = self.counts.take(domains)
+        if count_outside and self._outside:
+            counts[domains == 0] = self._outside
+        return counts
 
     def nodes_where(self, passing: Mask, *, outside: bool) -> Mask:
         """From a verdict on each domain to one on each node. `outside` is for nodes in none."""

@@ -71,7 +71,7 @@ def pipeline(spec: WorkloadSpec, view: Settings) -> Pipeline:
         node += tuple(view.quota_filters(spec))
 
     affinity: tuple[AffinityFilter, ...] = ()
-    if view.affinity.groups or spec.affinity or spec.anti_affinity or spec.spread:
+    if view.affinity.required_rules or spec.affinity or spec.anti_affinity or spec.spread:
         labels = spec.labels
         affinity = (
             *(Affinity(tenant, term, term.selector.matches(labels)) for term in spec.affinity),
