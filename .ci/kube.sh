@@ -1,24 +1,30 @@
 #!/usr/bin/env bash
-# Throwaway etcd + kube-apiserver (conda-forge) on loopback; no kubelet, no controller-manager.
-#   kube.sh install|found
+# Throwaway etcd + kube-apiserver (conda-forge) on loopback; no kubelet.
+#   kube.sh install|found                    also helm and kubectl, in KUBE_PREFIX/bin
 #   kube.sh start|stop STATE_DIR
 #   kube.sh start-scheduler STATE_DIR        the real kube-scheduler, client QPS raised (KUBE_QPS, 5000)
+#   kube.sh stop-scheduler STATE_DIR
+#   kube.sh start-controllers STATE_DIR      the real kube-controller-manager, client QPS raised too
 # Writes STATE_DIR/{kubeconfig,token,env}. start after stop is a fresh cluster.
-# Knobs: KUBE_PREFIX (install folder, reused), KUBE_BASE_PORT (26440), and for the scheduler
+# Knobs: KUBE_PREFIX (install folder, reused), KUBE_BASE_PORT (26440, and the next four),
+# KUBE_FEATURE_GATES (such as DRAConsumableCapacity=true; give it to every start), and for the scheduler
 # KUBE_SCORE_PERCENT and KUBE_SCORING (such as MostAllocated).
 set -euo pipefail
-CMD=${1:?install|found|start|stop|start-scheduler}
+CMD=${1:?install|found|start|stop|start-scheduler|stop-scheduler|start-controllers}
 S=$(realpath -m "${2:-.}")
 PREFIX=${KUBE_PREFIX:-/var/tmp/kube-1.34} P=${KUBE_BASE_PORT:-26440}
+GATES=(${KUBE_FEATURE_GATES:+"--feature-gates=$KUBE_FEATURE_GATES"})
 started_at() { awk '$3!="Z"{print $22}' "/proc/$1/stat" 2>/dev/null; }  # guards against pid reuse
 alive() { [ -s "$S/$1.pid" ] && read -r pid t <"$S/$1.pid" && [ "$(started_at "$pid")" = "$t" ]; }
 spawn() { local n=$1; shift; setsid "$@" </dev/null >"$S/$n.log" 2>&1 & echo "$! $(started_at $!)" >"$S/$n.pid"; disown; }
 get() { curl --noproxy '*' -fsS -m 5 --cacert "$S/tls.crt" -H "Authorization: Bearer $(cat "$S/token")" "$1"; }
 wait_for() { for _ in $(seq 600); do alive "$1" || break; get "$2" >/dev/null 2>&1 && return; sleep 0.1; done
   echo "$1 did not come up:" >&2; tail -5 "$S/$1.log" >&2; return 1; }
-stop() { for n in scheduler apiserver etcd; do  # the data is disposable, so no graceful shutdown
+end() { for n in "$@"; do  # the data is disposable, so no graceful shutdown
     if alive $n; then kill -KILL "$pid"; for _ in $(seq 100); do alive $n || break; sleep 0.05; done; fi
     rm -f "$S/$n.pid"; done; }
+stop() { end scheduler controllers apiserver etcd; }
+found() { for n in kube-apiserver helm kubectl; do [ -x "$PREFIX/bin/$n" ] || return 1; done; }
 
 start() {
   if alive etcd && alive apiserver; then echo "already running: . $S/env"; return; fi
@@ -40,14 +46,14 @@ start() {
   spawn etcd "$PREFIX/bin/etcd" --data-dir "$S/etcd" --listen-client-urls $client --advertise-client-urls $client \
     --listen-peer-urls $peer --initial-advertise-peer-urls $peer --initial-cluster default=$peer
   wait_for etcd $client/health
-  # ServiceAccount admission and the not-ready taint on new nodes both need controller-manager, so they are off.
+  # ServiceAccount admission and the not-ready taint on new nodes need controllers that never run here, so they are off.
   spawn apiserver "$PREFIX/bin/kube-apiserver" --etcd-servers=$client --bind-address=127.0.0.1 --secure-port=$P \
     --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/24 \
     --tls-cert-file="$S/tls.crt" --tls-private-key-file="$S/tls.key" --cert-dir="$S/certs" \
     --tls-sni-cert-key="$S/old-ca.crt,$S/old-ca.key:old-ca.test" --client-ca-file="$S/ca.crt" \
     --token-auth-file="$S/tokens.csv" --authorization-mode=RBAC --service-account-issuer=$api \
     --service-account-key-file="$S/sa.key" --service-account-signing-key-file="$S/sa.key" \
-    --disable-admission-plugins=ServiceAccount,TaintNodesByCondition
+    --disable-admission-plugins=ServiceAccount,TaintNodesByCondition "${GATES[@]}"
   cat >"$S/kubeconfig" <<EOF
 {"apiVersion": "v1", "kind": "Config", "current-context": "test",
  "clusters": [{"name": "test", "cluster": {"server": "$api", "certificate-authority": "$S/tls.crt"}}],
@@ -80,16 +86,40 @@ profiles:
 EOF
   spawn scheduler "$PREFIX/bin/kube-scheduler" --config="$S/scheduler.yaml" --bind-address=127.0.0.1 --secure-port=$((P + 3)) \
     --tls-cert-file="$S/tls.crt" --tls-private-key-file="$S/tls.key" --authentication-skip-lookup \
-    --authentication-kubeconfig="$S/kubeconfig" --authorization-kubeconfig="$S/kubeconfig"
+    --authentication-kubeconfig="$S/kubeconfig" --authorization-kubeconfig="$S/kubeconfig" "${GATES[@]}"
   wait_for scheduler "https://127.0.0.1:$((P + 3))/readyz"
 }
 
+start_controllers() {
+  alive apiserver || { echo "run start first" >&2; exit 1; }
+  if alive controllers; then return; fi
+  # No node lifecycle controller: with no kubelet it would taint every node and evict its pods.
+  local names=(persistentvolume-binder persistentvolume-protection persistentvolumeclaim-protection ephemeral-volume
+    resourceclaim deployment replicaset statefulset job disruption garbage-collector) list
+  printf -v list '%s-controller,' "${names[@]}"
+  # After a conflict the volume binder waits for its next full pass, which by default is 15 s away.
+  spawn controllers "$PREFIX/bin/kube-controller-manager" --kubeconfig="$S/kubeconfig" --leader-elect=false \
+    --controllers="${list%,}" --kube-api-qps="${KUBE_QPS:-5000}" --kube-api-burst="${KUBE_QPS:-5000}" \
+    --pvclaimbinder-sync-period=2s --flex-volume-plugin-dir="$S/flex" --bind-address=127.0.0.1 --secure-port=$((P + 4)) \
+    --tls-cert-file="$S/tls.crt" --tls-private-key-file="$S/tls.key" --authentication-skip-lookup \
+    --authentication-kubeconfig="$S/kubeconfig" --authorization-kubeconfig="$S/kubeconfig" "${GATES[@]}"
+  wait_for controllers "https://127.0.0.1:$((P + 4))/healthz"
+}
+
+install() {
+  local verb=create
+  [ ! -d "$PREFIX/conda-meta" ] || verb=install
+  micromamba $verb -q -y -p "$PREFIX" --override-channels -c conda-forge \
+    'kubernetes-server=1.34' 'kubernetes-client=1.34' kubernetes-helm etcd
+}
+
 case $CMD in
-  found) [ -x "$PREFIX/bin/kube-apiserver" ] ;;
-  install) [ -x "$PREFIX/bin/kube-apiserver" ] ||
-    micromamba create -q -y -p "$PREFIX" --override-channels -c conda-forge 'kubernetes-server=1.34' etcd ;;
+  found) found ;;
+  install) found || install ;;
   start) start ;;
   start-scheduler) start_scheduler ;;
+  stop-scheduler) end scheduler ;;
+  start-controllers) start_controllers ;;
   stop) stop ;;
   *) echo "unknown command: $CMD" >&2; exit 2 ;;
 esac
