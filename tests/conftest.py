@@ -13,6 +13,7 @@ from moorage.planning.draft import Draft
 from tests import invariants
 from tests.gateway.rig import gateway, workers  # noqa: F401 - fixtures
 from tests.kube.cluster import cluster, kubernetes  # noqa: F401 - fixtures
+from tests.kube.full_cluster import full_cluster, full_kubernetes  # noqa: F401 - fixtures
 from tests.services import agent, db, postgres, serve  # noqa: F401 - fixtures
 from tests.slurm.cluster import new_slurm, slurm, slurms  # noqa: F401 - fixtures
 
@@ -28,7 +29,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 TEARDOWN_SECONDS = 120
-SERVICE_FIXTURES = {"agent", "browser", "gateway", "kubernetes", "postgres", "serve", "slurms"}
+SERVICE_FIXTURES = {
+    "agent",
+    "browser",
+    "full_kubernetes",
+    "gateway",
+    "kubernetes",
+    "postgres",
+    "serve",
+    "slurms",
+}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import ssl
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -16,14 +17,23 @@ from tests.services import POSTGRES, Process, eventually, free_ports, require, r
 
 SCRIPT = POSTGRES.with_name("kube.sh")
 MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
+PROGRAMS = Path(os.environ.get("KUBE_PREFIX", "/var/tmp/kube-1.34")) / "bin"
 PATCH = {"content-type": "application/strategic-merge-patch+json"}
 
 
+def path_to(version, kind, namespace=None):
+    group = "api" if version == "v1" else "apis"
+    within = f"/namespaces/{namespace}" if namespace else ""
+    plural = re.sub("ys$", "ies", re.sub("ss$", "ses", f"{kind.lower()}s"))
+    return f"/{group}/{version}{within}/{plural}"
+
+
 def collection(item):
-    group = "api" if item["apiVersion"] == "v1" else "apis"
-    space = item["metadata"].get("namespace")
-    within = f"/namespaces/{space}" if space else ""
-    return f"/{group}/{item['apiVersion']}{within}/{item['kind'].lower()}s"
+    return path_to(item["apiVersion"], item["kind"], item["metadata"].get("namespace"))
+
+
+def address(item):
+    return f"{collection(item)}/{item['metadata']['name']}"
 
 
 def container(name="c", ports=(), restartPolicy=None, **amounts):  # noqa: N803
@@ -33,7 +43,30 @@ def container(name="c", ports=(), restartPolicy=None, **amounts):  # noqa: N803
 
 
 class Cluster:
-    def __init__(self, folder, port):
+    FEATURE_GATES = ""
+
+    @classmethod
+    @contextmanager
+    def started(cls):
+        require("Kubernetes", SCRIPT)
+        port = free_ports(5)
+        with tempfile.TemporaryDirectory() as folder:
+            knobs = {"KUBE_BASE_PORT": str(port), "KUBE_FEATURE_GATES": cls.FEATURE_GATES}
+
+            def script(verb):
+                subprocess.run([SCRIPT, verb, folder], env=os.environ | knobs, check=True)
+
+            script("start")
+            try:
+                started = cls(Path(folder), port, script)
+                with started.http:
+                    started.install()
+                    yield started
+            finally:
+                script("stop")
+
+    def __init__(self, folder, port, script):
+        self.script = script  # runs a command of kube.sh on this cluster
         self.folder, self.url = folder, f"https://127.0.0.1:{port}"
         self.trust = ssl.create_default_context(cafile=folder / "tls.crt")
         token = {"authorization": f"Bearer {(folder / 'token').read_text().strip()}"}
@@ -105,33 +138,28 @@ class Cluster:
         self.call("DELETE", "/apis/policy/v1/namespaces/default/poddisruptionbudgets")
         self.call("DELETE", "/apis/coordination.k8s.io/v1/namespaces/moorage/leases")
 
+    def start_moorage(self, folder, *flags, url=None):
+        config = self.kubeconfig("moorage-scheduler", url=url)
+        return running(Process(folder, ["kube", "schedule", *flags], KUBECONFIG=config))
+
+    @contextmanager
+    def for_one_test(self, folder):
+        """Empty, with `schedule(*flags)` to start Moorage until the test ends."""
+        self.clear()
+        with ExitStack() as self.until_the_end:
+            self.schedule = lambda *flags, url=None: self.until_the_end.enter_context(
+                self.start_moorage(folder, *flags, url=url)
+            )
+            yield self
+
 
 @pytest.fixture(scope="session")
 def kubernetes():
-    require("Kubernetes", SCRIPT)
-    port = free_ports(4)
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(
-            [SCRIPT, "start", folder], env=os.environ | {"KUBE_BASE_PORT": str(port)}, check=True
-        )
-        try:
-            started = Cluster(Path(folder), port)
-            with started.http:
-                started.install()
-                yield started
-        finally:
-            subprocess.run([SCRIPT, "stop", folder], check=True)
+    with Cluster.started() as started:
+        yield started
 
 
 @pytest.fixture
 def cluster(kubernetes, tmp_path):
-    kubernetes.clear()
-    with ExitStack() as stack:
-
-        def schedule(*flags, url=None):
-            config = kubernetes.kubeconfig("moorage-scheduler", url=url)
-            process = Process(tmp_path, ["kube", "schedule", *flags], KUBECONFIG=config)
-            return stack.enter_context(running(process))
-
-        kubernetes.schedule = schedule
+    with kubernetes.for_one_test(tmp_path):
         yield kubernetes
