@@ -66,7 +66,8 @@ def test_show_has_every_field_of_the_request(server, run):
         tenancy="shared", node="n7", selector="zone=x", tolerations="spot", affinity="app=db",
         anti_affinity="app=batch", spread="rack", prefer="tier=fast", warm="llama", ttl=90,
         time_limit="36h", wait=True, priority=-3, movable=True, service="chat", port=8000,
-        metadata={"note": "[red]Zürich", "image": "vllm"},
+        metadata={"note": "[red]Zürich", "image": "vllm"}, soft_affinity="app=cache",
+        soft_anti_affinity={"selector": "app=noisy", "weight": 7}, soft_spread="shard",
     )  # fmt: skip
     server.admin.place(request)
     shown = words(run("workload show >w"))
@@ -75,7 +76,7 @@ def test_show_has_every_field_of_the_request(server, run):
         *("tenancy shared", "pinned to n7", "selector zone=x", "tolerations spot", "app=db"),
         *("app=batch", "rack", "tier=fast", "warm llama", "ttl 90s", "time limit 36h", "wait true"),
         *("priority -3", "movable true", "service chat", "port 8000"),
-        *("note=[red]Zürich", "image=vllm"),
+        *("note=[red]Zürich", "image=vllm", "app=cache", "app=noisy", "shard"),
     ):
         assert part in shown
 

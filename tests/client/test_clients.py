@@ -7,6 +7,7 @@ import uvloop
 from moorage import Fleet, InvalidInput, Node, Unavailable, Unplaceable, Workload
 from moorage.client import AsyncClient, Client, saved_tokens
 from moorage.client.exchange import EventReader
+from moorage.formats import wire
 from moorage.server.routes import ROUTES
 from tests.services import ADMIN, free_port
 
@@ -73,6 +74,26 @@ def test_what_a_newer_server_adds_is_passed_over(serve):
     newer = text.replace('"node":{', '"rack":1,"node":{"numa":2,')
     assert (newer != text, read(newer)[0].value.node) == (True, node)
     assert read(text.replace('"kind":"node"', '"kind":"volume"')) == []
+
+
+def test_soft_rules_outlive_a_restart_and_a_client_that_lacks_them_lists_the_rest(
+    serve, db, monkeypatch
+):
+    server = serve(db)
+    for name in "ab":
+        server.admin.put_node(Node(name, heartbeat=False))
+    rules = {"soft_affinity": "app=db", "soft_anti_affinity": {"weight": 9}, "soft_spread": {}}
+    plain = Workload("web", labels={"app": "web"})
+    soft = Workload(**plain.to_dict(), **rules)
+    assert server.admin.place(soft).node == "a"
+    server.kill()
+    server.launch()
+    assert [placement.request for placement in server.ready().admin.placements()] == [soft]
+    assert server.admin.peek(plain.named("next")).node == "b"
+
+    known_before = dict.fromkeys(wire.FIELDS[Workload].keys() - rules.keys())
+    monkeypatch.setitem(wire.FIELDS, Workload, known_before)
+    assert [placement.request for placement in server.admin.placements()] == [plain]
 
 
 def test_awkward_names_stay_names(serve):

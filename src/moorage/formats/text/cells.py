@@ -25,6 +25,9 @@ _NESTED = (
     "affinity",
     "anti_affinity",
     "spread",
+    "soft_affinity",
+    "soft_anti_affinity",
+    "soft_spread",
     "prefer",
     "gpu_groups",
 )

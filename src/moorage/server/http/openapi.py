@@ -46,6 +46,7 @@ _FIELDS: dict[str, Schema] = {
     **_fields_of(_mapping(_AMOUNT), "extended reserved overcommit used share"),
     **_fields_of(_mapping({"type": ["string", "number", "boolean"]}), "labels metadata"),
     **_fields_of(_one_or_many(_RULE), "taints tolerations affinity anti_affinity spread prefer"),
+    **_fields_of(_one_or_many(_RULE), "soft_affinity soft_anti_affinity soft_spread"),
     **_fields_of(_one_or_many({"type": "string"}), "warm cached"),
     "selector": _RULE | {"examples": ["zone in (a,b)"]},
     "gpu_groups": _one_or_many({"type": ["string", "array"], "items": _WHOLE}),
