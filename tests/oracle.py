@@ -39,6 +39,11 @@ def matches(selector, labels):
     return all(holds(*requirement) for requirement in selector)
 
 
+def best_of(nodes, merit):
+    merits = list(map(merit, nodes))
+    return [node for node, own in zip(nodes, merits, strict=True) if own == max(merits)]
+
+
 class Oracle:
     def __init__(self, profile, strategy):
         self.profile = PROFILES[profile]
@@ -122,14 +127,15 @@ class Oracle:
     def domain(self, node, topology):
         return node["name"] if topology is None else node["labels"].get(topology)
 
-    def census(self, workload, selector, topology, but=()):
+    def census(self, workload, selector, topology, but=(), unlabelled=False):
         domains = Counter(
             self.domain(self.nodes[each["on"]], topology)
             for each in self.placed.values()
             if each["tenant"] == workload["tenant"] and matches(selector, each["labels"])
             if each["state"] not in but
         )
-        del domains[None]
+        if not unlabelled:
+            del domains[None]
         return domains
 
     def neighbour_failure(self, node, workload):
@@ -216,16 +222,42 @@ class Oracle:
 
     # Choosing
 
+    def attraction(self, node, owner, other):
+        """What the soft rules of `owner` make of `other`, if one is placed and the other goes to `node`."""
+        there = self.nodes[owner["on"] or other["on"]]
+        return sum(
+            sign * weight
+            for sign, field in ((1, "soft_affinity"), (-1, "soft_anti_affinity"))
+            for selector, topology, weight in owner[field]
+            if owner["tenant"] == other["tenant"] and matches(selector, other["labels"])
+            if self.domain(node, topology) is not None
+            if self.domain(node, topology) == self.domain(there, topology)
+        )
+
+    def excess_skew(self, node, workload, nodes):
+        excess = 0
+        for selector, topology, max_skew in workload["soft_spread"]:
+            counts = self.census(workload, selector, topology, but=["stopping"], unlabelled=True)
+            lowest = min(counts[self.domain(each, topology)] for each in nodes)
+            excess += max(counts[self.domain(node, topology)] + 1 - lowest - max_skew, 0)
+        return excess
+
     def candidates(self, workload):
+        newcomer = workload | {"on": None}
+
         def merit(node):
             preferred = sum(w for each, w in workload["prefer"] if matches(each, node["labels"]))
             warm = len(set(workload["warm"]) & set(node["cached"]))
             own = node["tenant"] is not None
-            return own, preferred + warm, -self.objections(node, workload, soft=True)
+            neighbours = sum(
+                self.attraction(node, newcomer, other) + self.attraction(node, other, newcomer)
+                for other in self.placed.values()
+            )
+            return own, preferred + warm + neighbours, -self.objections(node, workload, soft=True)
 
         fitting = [n for n in self.nodes.values() if self.verdict(n, workload) == "fits"]
-        best = max(map(merit, fitting), default=None)
-        return [node for node in fitting if merit(node) == best]
+        preferred = best_of(fitting, merit)
+        return best_of(preferred, lambda node: -self.excess_skew(node, workload, preferred))
 
     def score(self, node, workload):
         allocatable, free = self.allocatable(node, "memory"), self.free(node, "memory")

@@ -101,6 +101,9 @@ def workload(rng, name, fancy=0.15):
         "spread": some(
             rng, fancy, lambda: (*term(), rng.choice((1, 2)), rng.choice((False, True)))
         ),
+        "soft_affinity": some(rng, fancy / 2, lambda: (*term(), rng.choice((1, 2, 5)))),
+        "soft_anti_affinity": some(rng, fancy, lambda: (*term(), rng.choice((1, 2, 5)))),
+        "soft_spread": some(rng, fancy, lambda: (*term(), rng.choice((1, 1, 2)))),
         "prefer": some(rng, fancy, lambda: (selector(NODE_LABELS), rng.choice((1, 5, -2)))),
         "warm": some(rng, fancy, lambda: rng.choice(IMAGES)),
     }
@@ -160,5 +163,8 @@ def as_workload(given):
         affinity=_rules(given["affinity"], "selector", "topology"),
         anti_affinity=_rules(given["anti_affinity"], "selector", "topology"),
         spread=_rules(given["spread"], "selector", "topology", "max_skew", "strict"),
+        soft_affinity=_rules(given["soft_affinity"], "selector", "topology", "weight"),
+        soft_anti_affinity=_rules(given["soft_anti_affinity"], "selector", "topology", "weight"),
+        soft_spread=_rules(given["soft_spread"], "selector", "topology", "max_skew"),
         prefer=_rules(given["prefer"], "selector", "weight"),
     )

@@ -10,7 +10,7 @@ from msgspec import structs
 from moorage import Conflict, Fleet, NodeState, Placement, Unplaceable
 from moorage.formats import read_fleet, write_fleet
 from tests import invariants, random_fleets
-from tests.oracle import Oracle
+from tests.oracle import Oracle, matches
 from tests.random_fleets import GI, IMAGES, TENANTS, as_node, as_workload, quantities
 from tests.tight_oracle import TightOracle
 
@@ -81,8 +81,17 @@ class Twins:
         gang = [self.new_workload(rng) for _ in range(rng.choice((2, 3)))]
         by_size = sorted(gang, key=lambda w: [-w["wants"][r] for r in ("gpu", "memory", "cpu")])
         before = dict(self.oracle.placed)
+        # With an affinity that only members can meet, the search first tries them all in one domain.
+        is_together = any(
+            any(matches(selector, other["labels"]) for other in gang)
+            and not self.oracle.census(member, selector, None)
+            for member in gang
+            for selector, _ in member["affinity"]
+        )
+        fits = False
         for order in (gang, by_size):
-            if all(self.oracle.book(member) for member in order):
+            fits |= all(self.oracle.book(member) for member in order)
+            if fits and not is_together:
                 booked = self.fleet.place_all(map(as_workload, gang))
                 for placement in sorted(booked, key=lambda placement: placement.id):
                     self.same_place(
@@ -95,6 +104,7 @@ class Twins:
         try:
             booked = self.fleet.place_all(map(as_workload, gang))
         except Unplaceable:
+            assert not fits
             assert invariants.snapshot(self.fleet) == before_search
             return
         # The search found an arrangement that neither order gives. Each step of it must be allowed.

@@ -24,10 +24,12 @@ TENANTS = (None, None, "acme", "bolt")
 OWNERS = ("admin", "ops", "roll")
 CROWDED = 24
 RULES = (
-    *[{}] * 5,
+    *[{}] * 4,
     {"selector": "zone=0"},
     {"labels": {"app": "a"}, "anti_affinity": {}},
     {"labels": {"app": "b"}, "spread": {"topology": "zone"}},
+    {"labels": {"app": "c"}, "soft_anti_affinity": {}, "soft_spread": {"topology": "zone"}},
+    {"soft_affinity": {"selector": "app", "topology": "zone", "weight": 2}},
 )
 
 
