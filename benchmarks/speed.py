@@ -180,8 +180,15 @@ CASES = {
         with_rule(spread={"topology": "zone"}),
         {"batch": 200},
     ),
+    "soft anti-affinity and two soft spreads": (
+        Stream,
+        "least-loaded",
+        with_rule(soft_anti_affinity={}, soft_spread=[{}, {"topology": "zone"}]),
+        {"batch": 200},
+    ),
     "refusal on a full fleet": (Refusals, "least-loaded", repeating, {"batch": 200}),
 }
+NOT_IN_THE_RELEASE = {"soft anti-affinity and two soft spreads"}
 
 
 def shapes():
@@ -205,10 +212,11 @@ def main():
     for size in given.nodes:
         scan = Scan(size, shapes())
         for case in given.only:
-            with versions.running(batches, (case, size), given.release) as runs:
+            release = None if case in NOT_IN_THE_RELEASE else given.release
+            with versions.running(batches, (case, size), release) as runs:
                 rounds = [(scan.batch(), *(run() for run in runs)) for _ in range(BATCHES)]
             peer, ours, *_ = (1e6 * statistics.median(times) for times in zip(*rounds, strict=True))
-            ratio = f"{statistics.median(r[1] / r[2] for r in rounds):.2f}" if given.release else ""
+            ratio = f"{statistics.median(r[1] / r[2] for r in rounds):.2f}" if release else ""
             figures = f"{ours:,.1f} | {peer:,.0f} | {peer / ours:.1f} | {ratio}"
             print(f"| {size:,} | {case} | {figures} |", flush=True)
 
