@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -16,16 +18,43 @@ from moorage import Node, Workload
 from tests.services import ADMIN, eventually, missing
 
 MARKUP = "<img src=x onerror=alert(1)>"
+STUCK_SECONDS = 240  # before pytest's own timeout, which would leave the driver running
 
 expect.set_options(timeout=20_000)
 
 
-@pytest.fixture(scope="module")
-def browser():
+@contextmanager
+def killed_if_stuck(driver):
+    """Playwright's timeouts run in its driver, so a call to a stuck one returns only once it is dead."""
+
+    def kill():
+        for process in (*driver.children(recursive=True), driver):
+            with suppress(psutil.NoSuchProcess):
+                print(f"killing {process.name()} {process.pid}, which is {process.status()}")
+                process.kill()
+
+    timer = threading.Timer(STUCK_SECONDS, kill)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@pytest.fixture
+def browser(tmp_path_factory):
+    """Each test has its own driver and Chromium, so that one which hangs fails only that test."""
     if (path := shutil.which("chromium")) is None:
         missing("Chromium is not installed; apt install chromium")
+    home = str(tmp_path_factory.mktemp("chromium"))
+    variables = os.environ | dict.fromkeys(("XDG_CONFIG_HOME", "XDG_CACHE_HOME"), home)
+    others = set(psutil.Process().children())
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        (driver,) = set(psutil.Process().children()) - others
+        with killed_if_stuck(driver):
+            chromium = playwright.chromium.launch(executable_path=path, env=variables)
+            yield chromium
+            chromium.close()
 
 
 @pytest.fixture
