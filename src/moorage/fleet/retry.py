@@ -8,6 +8,7 @@ The queue and the drains both wait through this. An entry that fails goes to sle
     a guarantee      work that is not preemptible ends, or the fleet grows
     a resource       a node with an extended resource is described, if no node had that resource
     its affinity     a workload that one of its rules picks comes or goes, or the domains change
+    its claims       a workload with claims ends, or there are new volumes or devices
 """
 
 from collections import Counter
@@ -87,6 +88,8 @@ class RetryController(Controller):
                 self.room_freed(state, account, freed)
         if has_ended:
             self._wake_for_limits(state, new)
+            if spec_in(new).claims or spec_in(new).attachments:
+                self._wake_for_claims(state)
         if self._watched.entries and (
             is_new or has_ended or (old and is_leaving(old)) != is_leaving(new)
         ):
@@ -98,6 +101,15 @@ class RetryController(Controller):
             if rules := set().union(*self._watched.picking(spec), *filter(None, avoided)):
                 concerned = np.isin(self.waiting.columns["rules"], list(rules))
                 self.wake(state, self._having_room(concerned & self._waiting_for(ROOM)))
+
+    def items_freed(self, state: FleetState) -> None:
+        if self.waiting.entries:
+            self.waiting.columns["infeasible"][self.waiting.columns["has_claims"]] = False
+            self._wake_for_claims(state)
+
+    def _wake_for_claims(self, state: FleetState) -> None:
+        lacking = self.waiting.columns["has_claims"] & self._waiting_for(ROOM)
+        self.wake(state, self._having_room(lacking))
 
     def _wake_for_limits(self, state: FleetState, ended: Placement) -> None:
         tenant, waiting, guarantees = ended.tenant, self.waiting, state.guarantees
@@ -301,11 +313,12 @@ class RetryController(Controller):
         filters = self._engine.filters(spec)
         for other in (self._engine.filters(other) for other, _ in entry.specs[1:]):
             node = filters.node if other.node == filters.node else ()
-            filters = Pipeline(node, tuple(dict.fromkeys(filters.affinity + other.affinity)))
+            affinity = tuple(dict.fromkeys(filters.affinity + other.affinity))
+            filters = Pipeline(node, affinity, claims=filters.claims or other.claims)
         shape = entry.specs if len(entry.specs) > 1 else (entry.specs[0][1], spec.life.preemptible)
         entry.filters, rules = (
             filters,
-            hash((filters.node, filters.affinity, entry.group_key, shape)),
+            hash((filters.node, filters.affinity, filters.claims, entry.group_key, shape)),
         )
         for selector in {rule.term.selector for rule in filters.affinity}:
             if scoped(spec.tenant, selector) not in self._watched.entries:

@@ -101,6 +101,9 @@ class Controller:
     ) -> None:
         """A node has more room, though no placement has changed. None is an unknown amount."""
 
+    def items_freed(self, state: "FleetState") -> None:
+        """There are more volumes or devices to claim, though no placement has changed."""
+
     def reconcile(self, state: "FleetState") -> None:
         """Act on what it has noted."""
 
@@ -153,6 +156,7 @@ class FleetState:
         self.aged: dict[str | None, Aged] = {}  # by tenant
         self.tried_id: float = math.inf  # of the waiter that is being tried. A request is younger.
         self.failed_on: dict[int, set[str]] = {}  # by id: the nodes where its replacements failed
+        self.disruptions_left: Counter[str] = Counter()  # by budget: how many may be preempted
 
     def set_controllers(self, controllers: Sequence[Controller]) -> None:
         self._controllers, ignores = controllers, Controller.placement_changed
@@ -293,6 +297,10 @@ class FleetState:
     def room_freed(self, account: NodeAccount, amounts: Mapping[str, int] | None) -> None:
         for controller in self._controllers:
             controller.room_freed(self, account, amounts)
+
+    def items_freed(self) -> None:
+        for controller in self._controllers:
+            controller.items_freed(self)
 
     def _apply_placement(self, new: Placement) -> None:
         old = self.placements.get((new.tenant, new.workload))

@@ -13,7 +13,7 @@ from moorage.fleet import admission
 from moorage.fleet.state import FleetState
 from moorage.fleet.tenants.quotas import usage_of
 from moorage.model.records import Placement, spec_in
-from moorage.model.workload import Workload, spec_of
+from moorage.model.workload import Workload, assemble, spec_of
 from moorage.placement.arrays import Mask
 from moorage.placement.node_account import NodeAccount
 
@@ -102,6 +102,8 @@ def is_admitted(state: FleetState, placement: Placement) -> bool:
 def placement_on(state: FleetState, account: NodeAccount, workload: Workload) -> Placement:
     """As `best_placement`, on a node that is known to have room."""
     spec, engine = spec_of(workload), state.engine
+    if spec.claims:
+        workload = assemble(workload.name, spec := engine.allocate(account, spec))
     gpus, share = engine.choose_devices(account, spec)
     lease_end = spec.life.ttl and state.timing.clock() + spec.life.ttl
     name, node = workload.name, account.name

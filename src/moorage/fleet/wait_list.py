@@ -25,10 +25,11 @@ _COLUMNS = {
     "is_capped": np.bool_,  # its tenant has one
     "duration": np.float64,
     "is_gang": np.bool_,
+    "has_claims": np.bool_,  # or attachments
     # Hashes, so that one failure can rule out all entries that are alike.
     "tenant": np.int64,
     "node_filters": np.int64,
-    "rules": np.int64,  # the node filters, the affinity filters and the topology
+    "rules": np.int64,  # all filters but those on room, and the topology
     # `retry.py` describes these three.
     "woken": np.int8,
     "waits_for": np.int8,
@@ -37,6 +38,7 @@ _COLUMNS = {
     # Only the queue uses these.
     "tenant_row": np.int64,
     "may_preempt": np.bool_,
+    "never_preempts": np.bool_,
     "is_promised": np.bool_,
 }
 
@@ -135,6 +137,8 @@ class WaitList:
         self.columns["tenant"][slot] = hash((entry.spec.tenant,))
         self.columns["duration"][slot] = entry.spec.life.duration
         self.columns["is_gang"][slot] = len(entry.specs) > 1 or entry.specs[0][1] > 1
+        self.columns["has_claims"][slot] = any(s.claims or s.attachments for s, _ in entry.specs)
+        self.columns["never_preempts"][slot] = not entry.spec.may_preempt
         self._asked_for.update({*entry.needs, *entry.total})
         for columns, amounts in ((self._needs, entry.needs), (self._totals, entry.total)):
             for resource in columns.keys() & amounts.keys():

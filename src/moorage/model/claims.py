@@ -3,15 +3,17 @@
 Only Kubernetes' objects make these. They have no written form, so no file, route or store has them.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Literal
+from collections.abc import Callable, Hashable, Iterable
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from moorage.model.frozen import EMPTY, FrozenMap
+from moorage.model.quantities import DEVICE
 from moorage.model.selectors import Selector
 
 Kind = Literal["volume", "device"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 Capacity = FrozenMap[int]
 
 
@@ -64,6 +66,7 @@ class Take(Struct, frozen=True, gc=False):
 class Allocation(Struct, frozen=True, gc=False, cache_hash=True):
     takes: tuple[Take, ...]
     reach: Selector  # the nodes that can use it
+    node: str | None = None  # the only one of them, if an item `pins`
 
 
 class Claim(Struct, frozen=True, gc=False, cache_hash=True, kw_only=True):
@@ -85,3 +88,10 @@ class Attachment(Struct, frozen=True, gc=False, order=True):
 
     driver: str
     volume: str
+
+
+def claimed_gpus(claims: Iterable[Claim], thousandths: int) -> tuple[int, ...]:
+    """The indexes of their GPUs, if those are as many as a request of `thousandths` has. Or none."""
+    takes = (take for claim in claims if claim.allocation for take in claim.allocation.takes)
+    indexes = tuple(sorted({take.gpu for take in takes if take.gpu is not None}))
+    return indexes if len(indexes) == -(-thousandths // DEVICE) else ()

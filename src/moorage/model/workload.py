@@ -44,7 +44,8 @@ class WorkloadSpec(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True)
     life: Life = PLAIN
     # Only a Kubernetes pod has these, and they have no written form.
     claims: tuple[Claim, ...] = ()
-    attachments: tuple[Attachment, ...] = ()
+    attachments: tuple[Attachment, ...] = ()  # sorted
+    disruption_budget: str | None = None  # its key in `FleetState.disruptions_left`
     may_preempt: bool = True
 
     @property

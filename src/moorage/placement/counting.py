@@ -28,6 +28,8 @@ def copies_by_row(engine: Engine, spec: WorkloadSpec, *, room_only: bool = False
     anti = tuple(rule for rule in filters.affinity if rule.reason == "anti_affinity")
     for filter in filters.room if room_only else anti + filters.room + filters.timed:
         passing &= filter.mask(engine)
+    for claims in filters.claims:
+        passing &= claims.could_pass(engine)
     by_row = np.minimum(_copies(engine, spec, passing), MOST_COPIES)
     for filter in () if room_only else filters.timed:
         filter.limit_copies(engine.columns, by_row)

@@ -15,8 +15,10 @@ without costing them all, it does so, and the costs are cached only when the req
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
+from msgspec import structs
 
 from moorage.model import limits
+from moorage.model.claims import KINDS, claimed_gpus
 from moorage.model.drains import GpuHold, Hold
 from moorage.model.errors import InvalidInput
 from moorage.model.node import Machine, Report
@@ -29,6 +31,8 @@ from moorage.placement import gpu_groups, preferences
 from moorage.placement.affinity.index import AffinityIndex
 from moorage.placement.arrays import ALL, Floats, Mask, Rows
 from moorage.placement.cache import Cache
+from moorage.placement.claims.attachments import Attachments
+from moorage.placement.claims.inventory import Inventory
 from moorage.placement.columns import Columns
 from moorage.placement.filters.base import NodeFilter
 from moorage.placement.filters.pipeline import Pipeline, pipeline, reserved_filter
@@ -54,6 +58,8 @@ class Engine:
         self.clock = clock
         self._layouts = 0
         self.affinity = AffinityIndex(self.accounts)
+        self.inventories = {kind: Inventory() for kind in KINDS}
+        self.attachments = Attachments()
         self._eligible: Cache[EligibleNodes] = Cache(ELIGIBLE_CACHE_BYTES)
         self._costs: Cache[CostCache] = Cache(COST_CACHE_BYTES)
         self._new_columns(0)
@@ -65,7 +71,7 @@ class Engine:
         columns, strategy, spec = self.columns, self.strategy, spec_of(workload)
         filters = pipeline(spec, self)
         eligible = self._eligible_nodes(filters.node)
-        for uncached in filters.affinity + filters.timed:
+        for uncached in filters.affinity + filters.claims + filters.timed:
             within = uncached.mask(self) if within is None else within & uncached.mask(self)
         tenancy = filters.tenancy
         needs_all_rows = strategy.picks_for_itself or preferences.apply_to(
@@ -110,6 +116,8 @@ class Engine:
         gpu = account.gpu_share(spec.gpu_memory) if spec.gpu_memory else spec.request.get("gpu", 0)
         if not gpu:
             return (), 0
+        if spec.claims and (claimed := claimed_gpus(spec.claims, gpu)):
+            return claimed, min(gpu, DEVICE)
         devices, groups = account.devices, account.machine.gpu_groups
         if gpu < DEVICE:
             index = self.strategy.device(devices, gpu)
@@ -120,6 +128,17 @@ class Engine:
             return gpu_groups.choose(devices, groups, gpu // DEVICE), DEVICE
         whole = [index for index, free in enumerate(devices) if free == DEVICE]
         return tuple(whole[: gpu // DEVICE]), DEVICE
+
+    def allocate(self, account: NodeAccount, spec: WorkloadSpec) -> WorkloadSpec:
+        """On a node that passes the filters, `spec` with an allocation in each claim."""
+        found = {claim: self.inventories[claim.kind].allocation_of(claim) for claim in spec.claims}
+        for kind, inventory in self.inventories.items():
+            if claims := [c for c in spec.claims if c.kind == kind and found[c] is None]:
+                found |= zip(
+                    claims, inventory.allocate(self.columns, account, claims) or (), strict=True
+                )
+        allocated = (structs.replace(claim, allocation=found[claim]) for claim in spec.claims)
+        return structs.replace(spec, claims=tuple(allocated))
 
     def filters(self, spec: WorkloadSpec) -> Pipeline:
         return pipeline(spec, self)
@@ -178,12 +197,22 @@ class Engine:
         self.affinity.add(placement)
         account.add(placement)
         self.columns.write_balance(account)
+        if (spec := spec_in(placement)).claims or spec.attachments:
+            self._count_claims(spec, account, 1)
 
     def refund(self, placement: Placement) -> None:
         account = self.accounts[placement.node or ""]
         account.remove(placement)
         self.affinity.remove(placement)
         self.columns.write_balance(account)
+        if (spec := spec_in(placement)).claims or spec.attachments:
+            self._count_claims(spec, account, -1)
+
+    def _count_claims(self, spec: WorkloadSpec, account: NodeAccount, sign: int) -> None:
+        for claim in spec.claims:
+            self.inventories[claim.kind].count(claim, sign)
+        for volume in spec.attachments:
+            self.attachments.count(volume, account, sign)
 
     def update(self, old: Placement, new: Placement) -> None:
         """Replace a placement with a later value of it, on the same node."""
@@ -264,6 +293,7 @@ class Engine:
             self.columns.append(account)
         self._layouts += 1
         self.affinity.renumber()
+        self.attachments.renumber()
         self.strategy.forget_rows()
         self._eligible.clear()
         self._costs.clear()

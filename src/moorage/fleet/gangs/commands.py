@@ -14,8 +14,8 @@ from moorage.model import fields
 from moorage.model.errors import Conflict, InvalidInput, NotFound, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.gangs import Gang, GangRecord, GangState, check_members
-from moorage.model.records import Placement
-from moorage.model.workload import Key, Workload, key_of, spec_of
+from moorage.model.records import Placement, spec_in
+from moorage.model.workload import Key, Workload, assemble, key_of, spec_of
 from moorage.placement.filters.nodes import visible_to
 
 
@@ -133,6 +133,19 @@ def enqueue(state: FleetState, record: GangRecord, cause: str) -> GangRecord:
     for member in record.gang.members:
         placing.enqueue(state, member, record.since, cause, gang=record.gang.name)
     return state.record(structs.replace(record, state="queued", requeue=False), cause)
+
+
+def adopt(state: FleetState, name: str, members: Sequence[Placement]) -> None:
+    """Make one gang of workloads that are on nodes already, so that they are preempted as one.
+
+    It is never queued again, and no member is stopped because another has failed.
+    """
+    life = structs.replace(spec_in(members[0]).life, wait=False)
+    requests = [assemble(p.workload, structs.replace(spec_in(p), life=life)) for p in members]
+    gang = Gang(name, requests, stop_together=False)
+    state.record(GangRecord(gang=gang, state="placed", since=state.timing.clock()), "adopted")
+    for member in members:
+        lifecycle.change(state, member, "adopted", gang=name)
 
 
 def find(state: FleetState, key: Key) -> GangRecord:

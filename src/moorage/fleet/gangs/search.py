@@ -55,7 +55,8 @@ def shapes_of(engine: Engine, members: Sequence[Workload]) -> list[tuple[Workloa
     shapes: dict[object, tuple[WorkloadSpec, int]] = {}
     for spec, count in Counter(map(spec_of, members)).items():
         filters = engine.filters(spec)
-        key = filters.node, filters.affinity, filters.room, spec.life.duration
+        claims = tuple(filter.shape for filter in filters.claims)
+        key = filters.node, filters.affinity, filters.room, claims, spec.life.duration
         first, earlier = shapes.get(key, (spec, 0))
         shapes[key] = first, earlier + count
     return sorted(shapes.values(), key=lambda shape: size(shape[0]), reverse=True)
@@ -69,7 +70,7 @@ class GangSearch:
         self._transaction, self._job = transaction, job
         self._budget = BUDGET + 2 * len(job.members)
         self._specs = list(dict.fromkeys(map(spec_of, job.members)))
-        self._has_rules = any(spec.terms for spec in self._specs)
+        self._has_rules = any(spec.terms or spec.claims or spec.attachments for spec in self._specs)
         self.gave_up = False
 
     @cached_property

@@ -105,6 +105,15 @@ class Queue(RetryController):
         for head in self.reservations.all_heads() if amounts and WORKLOADS not in amounts else ():
             head.freed_early.add(account.row)  # load that nobody booked has gone
 
+    def items_freed(self, state: FleetState) -> None:
+        super().items_freed(state)
+        if self.waiting.entries:
+            self._flag(state, self.waiting.columns["has_claims"])
+
+    def budget_raised(self, state: FleetState) -> None:
+        """A disruption budget allows more, so a search for victims that has failed may succeed."""
+        self._flag(state, self.waiting.columns["waits_for"] != 0)
+
     def take_freed(self, state: FleetState) -> None:
         """A reservation also holds back its tenant's quota, and whole domains from what its rules pick."""
         columns = self.waiting.columns
@@ -271,7 +280,7 @@ class Queue(RetryController):
             could |= columns["is_promised"][slots] | columns["is_capped"][slots]
             if state.guarantees.is_counting and state.guarantees.resources:
                 could |= self.order.claims(state, slots)
-            flagged[slots] = could
+            flagged[slots] = could & ~columns["never_preempts"][slots]
         return flagged
 
     def _take_promise(self, state: FleetState, promise: Promise) -> None:

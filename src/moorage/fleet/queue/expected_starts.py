@@ -38,7 +38,8 @@ def expected_starts(
         for entry, waiter in first:
             job = job_of(state, waiter.placement)
             start = queue.reservations.forecast.start(state, job, among)
-            if start is None or entry.filters.affinity or _has_class_quota(state, entry, start):
+            has_rules = entry.filters.affinity or entry.filters.claims
+            if start is None or has_rules or _has_class_quota(state, entry, start):
                 break
             after = max(after, start.at)
             ending = in_the_way(Start(after, start.specs))

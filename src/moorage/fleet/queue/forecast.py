@@ -97,7 +97,7 @@ def usable_when_emptied(
     """Rules on other workloads are taken to stay as they are, or else only those that no end can cure."""
     engine, filters = state.engine, state.engine.filters(spec)
     usable = engine.passing(filters.node) & could_pass_if_emptied(
-        engine, filters.room + filters.timed
+        engine, filters.room + filters.claims + filters.timed
     )
     for rule in filters.affinity:
         if rules_as_now or rule.reason != "anti_affinity":

@@ -24,7 +24,8 @@ class FreedRoom:
         self.units: list[Unit] = []  # all that were removed
         filters = engine.filters(spec)
         node_filters = tuple(f for f in filters.node if not isinstance(f, NodeQuota))
-        usable = could_pass_if_emptied(engine, node_filters + filters.room + filters.timed)
+        others = filters.room + filters.claims + filters.timed
+        usable = could_pass_if_emptied(engine, node_filters + others)
         keys = [] if job.within is None else [job.within]
         self._domains = topology.domains_of(engine.columns, keys) * usable  # 0 is of no use
         self._copies = counting.copies_by_row(engine, spec, room_only=True)

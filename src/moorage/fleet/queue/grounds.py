@@ -3,12 +3,13 @@
 A claim, which stays within the guarantee of its tenant or of a parent, takes from outside that family.
 A priority takes from a lower one of its own tenant, and with a priority cap also from other tenants.
 On either ground, a tenant loses work to another only while it is above its guarantee, and so is each
-of its parents that the other is not under.
+of its parents that the other is not under. No disruption budget loses more than it has left.
 """
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 
 from moorage.fleet.state import FleetState
 from moorage.fleet.tenants.quotas import most_usage, total_usage, usage_of
@@ -20,6 +21,12 @@ from moorage.model.workload import Workload, spec_of
 
 Unit = Sequence[Placement]  # what is preempted as one: a workload, or all of a gang
 Losses = dict[Name, Counter[str]]  # what each tenant would lose, as negative amounts
+
+
+def disruptions(victims: Iterable[Placement]) -> Counter[str]:
+    """How many of them each disruption budget would lose."""
+    running = (spec_in(victim) for victim in victims if victim.state != "stopping")
+    return Counter(spec.disruption_budget for spec in running if spec.disruption_budget)
 
 
 class Grounds:
@@ -64,8 +71,20 @@ class Grounds:
                 losses.setdefault(loser, Counter()).subtract(usage_of(spec_in(victim), victim))
         return True
 
+    def spend(self, unit: Unit, spent: Counter[str]) -> bool:
+        """Add it to what is `spent` of each disruption budget, unless one has too little left."""
+        if not (left := self._state.disruptions_left):
+            return True
+        more = disruptions(unit)
+        if any(spent[budget] + count > left[budget] for budget, count in more.items()):
+            return False
+        spent.update(more)
+        return True
+
     def too_many(self, units: Sequence[Unit]) -> list[Unit]:
         """Some of them that cannot all be taken, even with the largest last. Or none."""
+        if over := disruptions(chain.from_iterable(units)) - self._state.disruptions_left:
+            return [unit for unit in units if next(iter(over)) in disruptions(unit)]
         losses, units = Losses(), sorted(units, key=self._size)
         for index, unit in enumerate(units):
             if not self.take(unit, losses):

@@ -16,15 +16,14 @@ from moorage.model.life import Life
 from moorage.model.records import Demand, Placement
 from moorage.model.sharing import Waiting
 from moorage.model.workload import WorkloadSpec, key_of
+from moorage.placement.arrays import Ints
 
 
 def waiting(
     state: FleetState, queue: Queue, name: str | None, tenant: str | None, limit: int
 ) -> list[Waiting]:
     wait_list = queue.waiting
-    slots, since, ids = wait_list.waiters_of(np.flatnonzero(wait_list.columns["id"]))
-    order = queue.order.sort(state, slots, since, ids)
-    slots, ids = slots[order], ids[order]
+    slots, ids = in_order(state, queue)
     if name is not None:
         indexes = np.flatnonzero(np.isin(ids, _ids_of(state, tenant, name)))
     elif tenant is not None:
@@ -33,6 +32,13 @@ def waiting(
         indexes = np.arange(len(ids))
     indexes = indexes[:limit]
     return _describe(state, queue, dict(zip(ids[indexes].tolist(), indexes.tolist(), strict=True)))
+
+
+def in_order(state: FleetState, queue: Queue) -> tuple[Ints, Ints]:
+    """The slot and the id of each waiter, the first in line first."""
+    slots, since, ids = queue.waiting.waiters_of(np.flatnonzero(queue.waiting.columns["id"]))
+    order = queue.order.sort(state, slots, since, ids)
+    return slots[order], ids[order]
 
 
 def _ids_of(state: FleetState, tenant: str | None, name: str) -> list[int]:

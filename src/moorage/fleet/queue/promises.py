@@ -4,6 +4,7 @@ A promise is stored, so a restart gives that room to nobody else. In memory it i
 """
 
 from moorage.fleet.gangs.search import Job
+from moorage.fleet.queue.grounds import disruptions
 from moorage.fleet.queue.reservations import Reservations, Specs
 from moorage.fleet.queue.victims import SEARCH_COST, Candidates, Preemption, VictimSearch
 from moorage.fleet.state import FleetState
@@ -36,6 +37,7 @@ class Promises:
         nodes = tuple(placement.node or "" for placement in found.placements)
         state.record(Promise(waiter.id, nodes, tuple(v.id for v in found.victims)), "promised")
         by = "/".join(filter(None, (waiter.tenant, waiter.gang or waiter.workload)))
+        state.disruptions_left.subtract(disruptions(found.victims))
         for victim in found.victims:
             lifecycle.preempt(state, state.placements[victim.tenant, victim.workload], by)
 

@@ -47,7 +47,8 @@ class Reasons:
         if spec.gpu_memory or admission.limit_reached_later(state, spec, quotas.usage_of(spec)):
             return placing.refusal(state, waiter.request)
         filters = state.engine.filters(spec)
-        if why := self._no_room.get(key := (filters.node, filters.affinity, filters.room)):
+        key = filters.node, filters.affinity, filters.room, filters.claims
+        if why := self._no_room.get(key):
             return structs.replace(why, workload=waiter.workload)
         why = placing.refusal(state, waiter.request)
         if not any(filter.reason in why.reasons for filter in filters.timed):

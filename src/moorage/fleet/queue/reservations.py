@@ -193,7 +193,8 @@ def is_feasible(state: FleetState, job: Job) -> bool:
     domains = topology.domains_of(engine.columns, [job.within]) if job.within else None
     for spec, count in shapes_of(engine, job.members):
         filters = engine.filters(spec)
-        usable = engine.passing(filters.node) & could_pass_if_emptied(engine, filters.room)
+        usable = could_pass_if_emptied(engine, filters.room + filters.claims)
+        usable &= engine.passing(filters.node)
         copies = (
             counting.copies_when_empty(engine, spec, as_held=True) * usable
             if count > 1

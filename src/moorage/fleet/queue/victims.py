@@ -4,14 +4,14 @@ The candidates are walked from the one that loses least, until some nodes would 
 seen. The whole job must then pass every filter there, and each victim that is not needed is spared.
 `grounds.py` says who may be taken.
 
-The victims that are preferred may together take too much of a tenant that borrows little. Then the
-walk is repeated, and passes over what a tenant cannot lose: first on each node, then in all. Last, the
-other sets of the candidates are tried, until the budget is spent.
+The victims that are preferred may together take too much of a tenant that borrows little, or of a
+disruption budget. Then the walk is repeated, and passes over what cannot be lost: first on each node,
+then in all. Last, the other sets of the candidates are tried, until the budget is spent.
 """
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Literal, NamedTuple
@@ -142,6 +142,7 @@ class VictimSearch:
             if earliest <= (placement.stop_by or 0) <= latest:
                 yield (placement,)
         gangs_seen, losses = set(), dict[str | None, Losses]()
+        spent = defaultdict[str | None, Counter[str]](Counter)
         of_tenants = [self._of_tenant(name, below) for name in below]
         for *_, placement in heapq.merge(*of_tenants, key=lambda item: item[:3]):
             self.work += 1
@@ -155,6 +156,9 @@ class VictimSearch:
                 members = state.members_of(state.gangs[key])
                 unit = [member for member in members if member.state != "stopping"]
             scope = placement.node if limited_by == "node" else None
+            # The first walk asks only whether a budget could lose this one unit.
+            if not self._grounds.spend(unit, spent[scope] if limited_by else Counter()):
+                continue
             if limited_by is None or self._grounds.take(unit, losses.setdefault(scope, {})):
                 yield unit
             elif limited_by == "fleet":
@@ -188,6 +192,7 @@ class VictimSearch:
         any_node_may_help = bool(
             len(shapes) > 1
             or filters.affinity
+            or filters.claims
             or self._state.quotas.left(spec.tenant)
             or any(isinstance(filter, NodeQuota) for filter in filters.node)
         )

@@ -12,6 +12,7 @@ import numpy as np
 
 from moorage.fleet.tenants.quotas import parsed, usage_of
 from moorage.fleet.tenants.tree import Name, Totals, Tree
+from moorage.model import pod_labels
 from moorage.model.frozen import EMPTY
 from moorage.model.profiles import ELASTIC
 from moorage.model.records import Placement, spec_in
@@ -97,6 +98,7 @@ class Guarantees:
         columns = self._engine.columns
         if self._nodes_seen != (seen := self._engine.nodes_version()):
             available = columns.available() & columns.traits["tenant"].among([None])
+            available &= columns.labels[pod_labels.OUT_OF_SERVICE].among([None])
             when_empty = {resource: columns.free_when_empty(resource) for resource in columns.free}
             self._capacity = {
                 resource: int(np.maximum(amounts[available], 0).sum(dtype=np.float64))

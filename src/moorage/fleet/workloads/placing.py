@@ -7,12 +7,13 @@ from msgspec import structs
 from moorage.fleet import admission
 from moorage.fleet.state import FleetState
 from moorage.fleet.tenants.quotas import usage_of
-from moorage.fleet.transaction import best_placement, book
+from moorage.fleet.transaction import Transaction, best_placement, book
 from moorage.model import fields, limits, worker_metadata
 from moorage.model.errors import Conflict, InvalidInput, Refusal, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.records import Placement
 from moorage.model.workload import Workload, key_of, spec_of
+from moorage.placement.filters.nodes import NodeQuota
 from moorage.placement.filters.trace import could_pass
 
 
@@ -32,6 +33,23 @@ def place(state: FleetState, workload: Workload) -> Placement:
         raise Unplaceable(refusal(state, workload))
     check_queue_length(state, workload.tenant, 1)
     return enqueue(state, workload, state.timing.clock(), "queued")
+
+
+def place_or_enqueue(state: FleetState, workload: Workload, since: float) -> Placement:
+    """For a workload that was asked for at the time `since`, before this fleet knew of it."""
+    check_size(state, 1)
+    if placement := best_placement(state, workload):
+        return book(state, placement, "placed")
+    return enqueue(state, workload, since, "queued")
+
+
+def still_fits(state: FleetState, old: Placement, workload: Workload) -> bool:
+    """Whether `workload` could take over that room. No quota or reservation has a say in it."""
+    engine, row = state.engine, state.engine.account_of(old).row
+    with Transaction(state) as what_if:
+        what_if.remove(old)
+        filters = structs.replace(engine.filters(spec_of(workload)), timed=())
+        return all(f.mask(engine)[row] for f in filters if not isinstance(f, NodeQuota))
 
 
 def check_new(state: FleetState, workload: Workload) -> None:

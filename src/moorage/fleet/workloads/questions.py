@@ -60,6 +60,7 @@ def is_counted_one_by_one(state: FleetState, workload: Workload) -> bool:
         or is_limited
         or state.quotas.depends_on_node(workload)
         or concerns_itself(workload)
+        or spec_of(workload).claims
     )
 
 

@@ -22,7 +22,7 @@ def scoped(tenant: str | None, selector: Selector) -> tuple[str | None, Selector
     return _ANY_TENANT if isinstance(selector, CrossTenantSelector) else tenant, selector
 
 
-def _picks(tenant: str | None, selector: Selector, spec: WorkloadSpec) -> bool:
+def picks(tenant: str | None, selector: Selector, spec: WorkloadSpec) -> bool:
     if isinstance(selector, CrossTenantSelector):
         return selector.picks(spec.tenant, spec.labels)
     return spec.tenant == tenant and selector.matches(spec.labels)
@@ -37,7 +37,8 @@ def _index_labels(tenant: str | None, selector: Selector) -> list[Label]:
     required, (tenant, _) = _required_values(selector), scoped(tenant, selector)
     if not required:
         return [(tenant, None, None)]
-    return [(tenant, required[0].key, value) for value in required[0].values]
+    # The last, since they are sorted, and all of a namespace's selectors begin with that namespace.
+    return [(tenant, required[-1].key, value) for value in required[-1].values]
 
 
 class SelectorMap(Generic[V]):
@@ -68,7 +69,7 @@ class SelectorMap(Generic[V]):
             for tenant in ((spec.tenant, _ANY_TENANT) if self._cross_tenant else (spec.tenant,))
             for key, text in ((None, None), *spec.labels.items())
             for selector, value in self._by_label.get((tenant, key, text), {}).items()
-            if _picks(tenant, selector, spec)
+            if picks(tenant, selector, spec)
         ]
 
 
@@ -97,7 +98,7 @@ class LabelIndex:
         indexed = [] if isinstance(selector, CrossTenantSelector) else _required_values(selector)
         shortlists = [self._having(tenant, required) for required in indexed]
         for placement in min(shortlists, key=len) if shortlists else self._all_placements():
-            if _picks(tenant, selector, spec_in(placement)):
+            if picks(tenant, selector, spec_in(placement)):
                 yield placement
 
     def _having(self, tenant: str | None, requirement: Requirement) -> list[Placement]:

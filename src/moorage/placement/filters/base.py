@@ -13,8 +13,11 @@ from typing import ClassVar, NamedTuple, Protocol
 import numpy as np
 from msgspec import Struct
 
+from moorage.model.claims import Kind
 from moorage.placement.affinity.index import AffinityIndex
 from moorage.placement.arrays import ALL, Mask, Rows
+from moorage.placement.claims.attachments import Attachments
+from moorage.placement.claims.inventory import Inventory
 from moorage.placement.columns import Columns
 from moorage.placement.node_account import NodeAccount
 
@@ -24,6 +27,8 @@ class View(Protocol):
 
     columns: Columns
     affinity: AffinityIndex
+    attachments: Attachments
+    inventories: dict[Kind, Inventory]
 
     @property
     def accounts(self) -> Mapping[str, NodeAccount]: ...

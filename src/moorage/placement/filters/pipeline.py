@@ -20,6 +20,7 @@ from moorage.placement.filters.affinity import (
     Spread,
 )
 from moorage.placement.filters.base import Filter, NodeFilter, RoomFilter, View
+from moorage.placement.filters.claims import ClaimFilter, claim_filters
 from moorage.placement.filters.nodes import (
     SHARED,
     Health,
@@ -42,11 +43,12 @@ class Pipeline(Struct, frozen=True, gc=False):
     node: tuple[NodeFilter, ...] = ()
     affinity: tuple[AffinityFilter, ...] = ()
     room: tuple[RoomFilter, ...] = ()
+    claims: tuple[ClaimFilter, ...] = ()
     timed: tuple[TimedFilter, ...] = ()
     tenancy: Tenancy = SHARED  # the first of `node`, which preferences also read
 
     def __iter__(self) -> Iterator[Filter]:
-        return iter(self.node + self.affinity + self.room + self.timed)
+        return iter(self.node + self.affinity + self.room + self.claims + self.timed)
 
 
 class Settings(View, Protocol):
@@ -85,13 +87,15 @@ def pipeline(spec: WorkloadSpec, view: Settings) -> Pipeline:
     if caps := view.columns.caps:
         room += tuple(Cap(name) for name in CAPS if name in caps)
 
+    claims = tuple(claim_filters(spec, view)) if spec.claims or spec.attachments else ()
+
     timed: tuple[TimedFilter, ...] = ()
     if view.columns.closing:
         timed += (Maintenance(view.clock() + spec.life.duration),)
     if view.reservations:
         timed += (reserved_filter(spec, view),)
 
-    return Pipeline(node, affinity, room, timed, tenancy)
+    return Pipeline(node, affinity, room, claims, timed, tenancy)
 
 
 def reserved_filter(spec: WorkloadSpec, view: Settings) -> Reserved:

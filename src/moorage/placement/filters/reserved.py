@@ -13,6 +13,7 @@ import numpy as np
 
 from moorage.model.rules import AffinityTerm
 from moorage.model.workload import WorkloadSpec
+from moorage.placement.affinity.labels import picks
 from moorage.placement.arrays import Ints, Mask
 from moorage.placement.columns import Columns
 from moorage.placement.filters.base import Filter, Stage, View, first_node
@@ -51,14 +52,22 @@ class Reservation:
         return [
             term
             for spec in self.distinct_specs
-            if spec.tenant == other.tenant
-            for terms, labels in (
-                (spec.anti_affinity + spec.spread, other.labels),
-                (other.anti_affinity, spec.labels),
+            for owner, terms, picked in (
+                (spec, spec.anti_affinity + spec.spread, other),
+                (other, other.anti_affinity, spec),
             )
             for term in terms
-            if term.selector.matches(labels)
+            if picks(owner.tenant, term.selector, picked)
         ]
+
+    def could_lose_items_to(self, other: WorkloadSpec) -> bool:
+        """Whether `other` could take the very volume or device that a victim was preempted for."""
+        wanted = _claimed(other) if self.victims else set()
+        return bool(wanted) and any(wanted & _claimed(spec) for spec in self.distinct_specs)
+
+
+def _claimed(spec: WorkloadSpec) -> set[str]:
+    return {*(claim.kind for claim in spec.claims), *(volume.driver for volume in spec.attachments)}
 
 
 class TimedFilter(Filter, frozen=True):
@@ -109,6 +118,8 @@ class Reserved(TimedFilter, frozen=True):
                 row = account.row
                 if all(columns.room.get(r, columns.zeros)[row] >= n for r, n in needs.items()):
                     mask[row] &= self._spare_copies(columns, account, outlasted) > 0
+            if reservation.could_lose_items_to(self.spec):
+                mask[[account.row for account in reservation.specs]] = False
             for term in reservation.conflicting_terms(self.spec):
                 rows = [account.row for account in reservation.specs]
                 mask[rows] = False
