@@ -292,7 +292,7 @@ def test_a_pod_that_cannot_be_judged_is_refused_and_the_rest_are_placed(place):
 @pytest.mark.parametrize(
     ("spec", "warning"),
     [
-        (CLAIM, "the claim data of default/p is not listed"),
+        (CLAIM, "Claim data, which is missing; add persistentvolumeclaims to the kubectl get"),
         ({"priorityClassName": "top"}, "the priority class top is not listed"),
         (
             {"affinity": avoids(namespaceSelector={"matchLabels": {"a": "b"}})},

@@ -2,19 +2,13 @@
 
 import pytest
 
-from moorage.formats.kubernetes import objects as kube
-from moorage.formats.kubernetes.translation import Footprint, LiveTranslator
-from moorage.model.workload import spec_of
+from tests.kube.in_memory import InMemory, node, pod
 
 ZONE, OLD = "topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"
 
 
-def only(kind, **fields):
-    return {("default", "x"): kube.convert({"metadata": {"name": "x"}} | fields, kind)}
-
-
 @pytest.mark.parametrize(
-    ("volume", "node", "fits"),
+    ("volume", "labels", "fits"),
     [
         ({ZONE: "a__b"}, {ZONE: "b"}, True),
         ({ZONE: "b"}, {}, True),
@@ -24,12 +18,16 @@ def only(kind, **fields):
         ({ZONE: "b"}, {"topology.kubernetes.io/region": "r"}, False),
     ],
 )
-def test_a_volume_keeps_a_pod_in_its_zone(volume, node, fits):
-    translator = LiveTranslator(
-        only(kube.Resource),
-        only(kube.VolumeClaim, spec={"volumeName": "x"}, status={"phase": "Bound"}),
-        only(kube.PersistentVolume, metadata={"name": "x", "labels": volume}),
+def test_a_volume_keeps_a_pod_in_its_zone(volume, labels, fits):
+    claim = {"spec": {"volumeName": "x"}, "status": {"phase": "Bound"}, "metadata": {"name": "x"}}
+    cluster = InMemory(
+        node(labels=labels),
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", **claim},
+        {
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": "x", "labels": volume},
+        },
+        pod("p", volumes=[{"name": "v", "persistentVolumeClaim": {"claimName": "x"}}]),
     )
-    spec = {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "x"}}]}
-    pod = kube.convert({"metadata": {"name": "p", "uid": "1"}, "spec": spec}, kube.Pod)
-    assert spec_of(translator.pending("p", pod, Footprint.of(pod))).selector.matches(node) == fits
+    assert bool(cluster.binds()) == fits

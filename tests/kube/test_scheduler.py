@@ -66,7 +66,7 @@ def test_room_is_counted_as_kubernetes_counts_it(cluster, file):
     ]
     assert fate(cluster, "four", cpu=2, initContainers=inits) == "a"
     refusal = "needs 2 cpu; the most free on an eligible node is 1 (a)"
-    assert fate(cluster, "two", cpu=2) == refusal
+    assert fate(cluster, "two", cpu=2) == f"{refusal}. Place in line: 2"
 
     def events():
         listed = cluster.call("GET", "/api/v1/namespaces/default/events")["items"]
@@ -184,7 +184,7 @@ def test_a_pod_follows_its_volume_and_is_never_bound_on_a_guess(cluster):
     cluster.create("PersistentVolumeClaim", "data", metadata={"namespace": "default"}, spec=claim)
     volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]
     assert "claim data, which is unbound" in fate(cluster, "p", volumes=volumes)
-    assert "resource claims" in fate(
+    assert "ResourceClaim g, which is missing" in fate(
         cluster, "dra", resourceClaims=[{"name": "g", "resourceClaimName": "g"}]
     )
     reach = {"required": {"nodeSelectorTerms": [among(HOST, "b"), among(HOST, "z")]}}

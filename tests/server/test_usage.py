@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from moorage import Denied, Fleet, Node, UsageMeter, Workload
 from moorage.formats.bodies import HIDDEN
 from moorage.server.leadership.history import HistoryWriter
-from moorage.server.tenant_metrics import OTHERS, TenantMetrics
+from moorage.tenant_metrics import OTHERS, TenantMetrics
 from tests.services import eventually, execute
 
 

@@ -92,6 +92,8 @@ class FleetFile:
                 field(
                     "holds", fleet_sections.add_holds, fleet, node.name, entry.extras.get("holds")
                 )
+        if self.listing is not None:
+            self.listing.stock(state_of(fleet).engine)
         fleet_sections.add_tenants(fleet, self.document)
         # Those that name their devices go first, so that the others are not given the same ones.
         for item in sorted(

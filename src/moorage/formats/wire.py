@@ -40,6 +40,10 @@ class Event(msgspec.Struct):
 
 @lru_cache(maxsize=1_024)
 def _written(spec: WorkloadSpec) -> dict[str, Any]:
+    if any(claim.kind == "device" and claim.allocation is None for claim in spec.claims):
+        raise InvalidInput(
+            "a server cannot allocate resource claims; use moorage place on a listing"
+        )
     return assemble("example", spec).to_dict()
 
 

@@ -112,7 +112,7 @@ def _pending_pods(listing: Listing, fleet: FleetFile | None) -> WorkloadsFile:
         if not pods.requests and len(pods.unreadable) == 1:
             raise file_error(listing.name, line, f"{namespace}/{name}: {cause}")
         file_warning(listing.name, line, f"{namespace}/{name} is not placed: {cause}")
-    found = [Entry(i, wanted.workload, wanted.copies, {}) for i, wanted in enumerate(pods.requests)]
+    found = [Entry(i, r.workload, r.copies, dict(r.gang)) for i, r in enumerate(pods.requests)]
     return WorkloadsFile(entries.of_listing(listing), found, pods.unreadable)
 
 

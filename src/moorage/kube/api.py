@@ -24,7 +24,11 @@ PAGE = 1_000
 MOST_RETRIES = 10  # of a call that is answered with Retry-After, as in client-go
 AGENT = "moorage"  # also the name under which the API server records our writes
 
-_PATCH = "application/strategic-merge-patch+json"
+# A merge patch replaces lists whole, and is the only kind that a custom resource takes.
+_CONTENT_TYPES = {
+    "PATCH": "application/strategic-merge-patch+json",
+    "MERGE": "application/merge-patch+json",
+}
 
 
 class Refused(MoorageError):
@@ -107,6 +111,7 @@ class Api:
             await self._session.close()
 
     async def call(self, method: str, path: str, body: object = None, **query: str) -> bytes:
+        """`method` is one of HTTP's, or MERGE for a merge patch."""
         with self._failures():
             async with await self._send(method, path, body, query, CALL_SECONDS) as answer:
                 return await answer.read()
@@ -178,9 +183,9 @@ class Api:
         query: dict[str, str],
         seconds: float,
     ) -> aiohttp.ClientResponse:
-        content_type = _PATCH if method == "PATCH" else "application/json"
+        content_type = _CONTENT_TYPES.get(method, "application/json")
         return await self._session.request(
-            method,
+            "PATCH" if method == "MERGE" else method,
             self._cluster.server.rstrip("/") + path,
             params=query,
             data=None if body is None else msgspec.json.encode(body),

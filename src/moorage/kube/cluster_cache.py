@@ -1,287 +1,275 @@
-"""Keeps a `Fleet` equal to the cluster, and the pending pods in its queue. No I/O.
+"""Keeps a `Fleet` equal to the cluster: its nodes, bound pods, volumes, devices and budgets. No I/O.
 
-The watches' changes go straight to the fleet's state, outside its cycle, so the queue does not act on
-them. Only `schedule` runs the cycle, and the scheduler calls that only while every watch is current.
-So nothing is placed in a half-listed cluster, or in room that a pod frees only to take it again.
-
-A pending pod is in one of these at a time:
-
-    _to_submit    new or changed, and not yet given to the fleet
-    _blocked      needs what this scheduler cannot give, such as an unbound claim
-    the queue     fits no node now
-    _assumed      has room booked, and its bind is not sent yet
-    _binding      its bind is sent, or has failed and is backing off
+`put` only notes what a change concerns. `catch_up` then brings the fleet up to date, outside its cycle, so
+the queue does not act on a half-listed cluster, or on room that a pod frees only to take it again.
 """
 
+from collections.abc import Hashable, Iterator
 from itertools import islice
+from typing import TypeVar
 
 import structlog
+from msgspec import structs
 
-from moorage.fleet.drain import holds
-from moorage.fleet.fleet import Fleet, cycle_of, state_of
+from moorage.fleet.fleet import Fleet
 from moorage.fleet.nodes import membership
-from moorage.fleet.workloads import adoption, lifecycle, placing
+from moorage.formats.kubernetes import device_objects as dra
 from moorage.formats.kubernetes import objects as kube
-from moorage.formats.kubernetes.translation import Footprint, LiveTranslator, state_of_bound
-from moorage.model.drains import Hold
+from moorage.formats.kubernetes import resource_claims
+from moorage.formats.kubernetes import storage_objects as storage
+from moorage.formats.kubernetes.budgets import Budget
+from moorage.formats.kubernetes.groups import GroupKey, group_of
+from moorage.formats.kubernetes.live_translation import LiveTranslator
+from moorage.formats.kubernetes.references import lookups_of
+from moorage.kube.bound_pods import BoundPods
+from moorage.kube.dependents import Dependents
+from moorage.kube.placements import Placements
+from moorage.kube.pod_groups import Group
 from moorage.model.errors import InvalidInput
-from moorage.model.records import Placement, spec_in
-from moorage.model.workload import WorkloadSpec
-from moorage.placement.strategies.custom import Scorer
+from moorage.model.life import Life
+from moorage.model.records import spec_in
 
-SUBMITTED_AT_ONCE = (
-    100  # pods in one call of `schedule`, so that the lease is renewed between calls
+T = TypeVar("T")
+
+AT_ONCE = (
+    500  # nodes, and pods, in one call of `catch_up`, so that the lease is renewed between calls
 )
 
 log = structlog.get_logger()
 
 
 class ClusterCache:
-    """A workload is named by its pod's uid."""
+    """`changed` has the pods and groups that `PendingPods` has yet to look at."""
 
-    def __init__(self, strategy: str | Scorer | None, translator: LiveTranslator) -> None:
-        fleet = Fleet(strategy=strategy, history=10**9)  # `schedule` takes the change records
-        self._state, self._cycle, self._translator = state_of(fleet), cycle_of(fleet), translator
-        self._bound: dict[str, dict[str, kube.Pod]] = {}  # by node, even one that is not there
-        self._footprints: dict[str, Footprint] = {}  # of the pods that the fleet has
-        self._unreadable: set[str] = set()  # bound pods, each with a hold on its node
+    def __init__(self, fleet: Fleet, translator: LiveTranslator) -> None:
+        self.translator, self.references = translator, translator.references
+        self.placements = Placements(fleet, preempt=translator.preempt)
+        self.bound = BoundPods(self.placements, translator)
+        self.dependents = Dependents(self.references)
+        self.pods: dict[str, kube.Pod] = {}  # by uid
+        self.pending: dict[str, kube.Pod] = {}  # those that wait for this scheduler
+        self.groups: dict[GroupKey, Group] = {}
+        self.changed: dict[str | GroupKey, None] = {}
+        self.spared: dict[str, float] = {}  # pods whose eviction was refused, and until when
+        self._state = self.placements.state
+        self._nodes: dict[str, kube.Node] = {}
+        self._gone: dict[str, kube.Pod] = {}  # deleted, and perhaps still named by a claim
+        # What is out of date in the fleet. Each is a set in order.
+        self._stale_nodes: dict[str, None] = {}
+        self._stale_lives: dict[GroupKey, None] = {}
+        self._stale_pods: dict[str, None] = {}
+        self._stale_gangs: dict[GroupKey, None] = {}
+        self._stale_claims: dict[kube.Key, None] = {}
+        self._stale_budgets: dict[kube.Key, None] = {}
 
-        self.pending: dict[str, kube.Pod] = {}
-        self._to_submit: dict[str, None] = {}
-        self._is_sorted = True  # `_to_submit`, by priority and age
-        self._blocked: dict[str, str] = {}  # with the cause
-        self._assumed: dict[str, Placement] = {}  # oldest first
-        self._binding: set[str] = set()
-        self._stale: set[str] = set()  # assumed pods to place afresh before their bind
-        self._references_changed = False
-        self._refusals: dict[WorkloadSpec, str] = {}
-        self._refusals_as_of = (0, 0)
+    # Noting changes
 
-    # Nodes, and what pods refer to
+    def put(self, old: kube.Resource | None, new: kube.Resource | None) -> None:
+        item = new or old
+        if isinstance(item, kube.Pod):
+            self._put_pod(old if isinstance(old, kube.Pod) else None, item, is_gone=new is None)
+        elif isinstance(item, kube.Node):
+            self._nodes[item.metadata.name] = item
+            self._stale_nodes[item.metadata.name] = None
+            if new is None:
+                del self._nodes[item.metadata.name]
+        elif item is not None:
+            self._put_referenced(old, new, item)
 
-    def put_node(self, node: kube.Node) -> None:
-        state, name = self._state, node.metadata.name
-        is_new, before = name not in state.engine.accounts, state.journal.last
+    def _put_pod(self, old: kube.Pod | None, pod: kube.Pod, *, is_gone: bool) -> None:
+        uid, spec = pod.metadata.uid, pod.spec
+        is_ours = spec.scheduler_name == self.translator.scheduler
+        is_held_back = spec.scheduling_gates or pod.metadata.deletion_timestamp or pod.has_ended
+        self.pods.pop(uid, None), self.pending.pop(uid, None)
+        (self._gone if is_gone else self.pods)[uid] = pod
+        if is_ours and not (is_gone or spec.node_name or is_held_back):
+            self.pending[uid] = pod
+        if is_ours and old and (key := group_of(old)):
+            del self.groups[key].pods[uid]
+            self._stale_lives[key] = None
+        if is_ours and not is_gone and (key := group_of(pod)):
+            self.groups.setdefault(key, Group(key)).pods[uid] = pod
+            self._stale_lives[key] = None
+        self._stale_pods[uid] = None
+
+    def _put_referenced(
+        self, old: kube.Resource | None, new: kube.Resource | None, item: kube.Resource
+    ) -> None:
         try:
-            membership.put(state, self._translator.node(node))
+            stock = self.translator.put(old, new)
+        except InvalidInput as error:
+            log.warning("left out", kind=item.KIND.name, name=str(item), cause=str(error))
+            stock = self.translator.put(new, None)
+        for kind, source, items in stock:
+            self._state.engine.inventories[kind].stock(source, items)
+        if any(items for *_, items in stock):
+            self._state.items_freed()
+        if isinstance(item, dra.ResourceSlice):
+            others = (self.references.get(dra.ResourceSlice, str(name)) for _, name, _ in stock)
+            for node in {own.spec.node_name for own in (item, *others) if own} - {""}:
+                self._stale_nodes[node] = None
+                self._stale_pods |= dict.fromkeys(self.bound.on_node.get(node, ()))
+        elif isinstance(item, storage.CsiNode):
+            self._stale_nodes[item.metadata.name] = None
+        elif isinstance(item, dra.ResourceClaim):
+            self._stale_claims[item.key] = None
+        elif isinstance(item, Budget):
+            self._stale_budgets[item.key] = None
+        if old is None or new is None or _meaning(old) != _meaning(new):
+            self.note_readers(*lookups_of(item))
+        for volume in (old, new):
+            if isinstance(volume, storage.PersistentVolume) and volume.claimed_by:
+                self.note_readers((storage.VolumeClaim, *volume.claimed_by))
+
+    def note_readers(self, *lookups: Hashable) -> None:
+        for reader in self.dependents.of(*lookups):
+            if isinstance(reader, GroupKey):
+                self._stale_lives[reader] = None
+            else:
+                self._stale_pods[str(reader)] = None
+
+    def look_again(self, uid: str) -> None:
+        self._stale_pods[uid] = None
+        if group := self.group_of(self.pods.get(uid)):
+            self._stale_lives[group.key] = None
+        if (placement := self.placements.get(uid)) and spec_in(placement).disruption_budget:
+            namespace, _, name = str(spec_in(placement).disruption_budget).partition("/")
+            self._stale_budgets[namespace, name] = None
+
+    # Catching up
+
+    def catch_up(self) -> bool:
+        """False if there is more to do."""
+        for name in _take(self._stale_nodes, AT_ONCE):
+            self._apply_node(name)
+        if self._stale_nodes:
+            return False
+        for key in _take(self._stale_lives):
+            self._apply_life(self.groups[key])
+        for uid in _take(self._stale_pods, AT_ONCE):
+            self._apply_pod(uid)
+        if self._stale_pods:
+            return False
+        for key in _take(self._stale_gangs):
+            self._apply_gang(self.groups[key])
+        for claim in _take(self._stale_claims):
+            self._apply_claim(*claim)
+        for budget in _take(self._stale_budgets):
+            self._apply_budget(*budget)
+        return True
+
+    def _apply_node(self, name: str) -> None:
+        state, node = self._state, self._nodes.get(name)
+        account, before = state.engine.accounts.get(name), state.journal.last
+        try:
+            if node is not None:
+                membership.put(state, self.translator.node(node))
         except InvalidInput as error:
             log.warning("node left out", node=name, cause=str(error))
-            self.remove_node(name)
-            return
-        if is_new:
-            for pod in self._bound.get(name, {}).values():
-                self._charge(pod)
-        if state.journal.last != before:
-            self._recheck_assumed(name)
+            node = None
+        if (node is None) != (account is None):
+            self._stale_pods |= dict.fromkeys(self.bound.on_node.get(name, ()))
+        if node is None and account is not None:
+            for placement in account.oldest_first():
+                self.placements.release(placement.workload)
+                self.changed[placement.workload] = None
+            membership.remove(state, account, force=True)
+            self.placements.forget_node(name)
+        elif state.journal.last != before:
+            self.placements.note_change(name)
 
-    def remove_node(self, name: str) -> None:
-        if account := self._state.engine.accounts.get(name):
-            self._recheck_assumed(name)
-            self._unreadable -= self._bound.get(name, {}).keys()
-            membership.remove(self._state, account, force=True)
+    def group_of(self, pod: kube.Pod | None) -> Group | None:
+        is_ours = pod is not None and pod.spec.scheduler_name == self.translator.scheduler
+        key = group_of(pod) if pod and is_ours else None
+        return self.groups.get(key) if key else None
 
-    def namespaces_changed(self) -> None:
-        for node in self._state.engine.accounts.keys() & self._bound.keys():
-            for uid, pod in self._bound[node].items():
-                if any(t.namespace_selector for t in pod.spec.affinity.pod_anti_affinity.required):
-                    self._release(uid)
-                    self._charge(pod)
-        self.references_changed()
+    def life_of(self, pod: kube.Pod) -> Life:
+        group = self.group_of(pod)
+        return group.life if group and group.life else self._life([pod])
 
-    def references_changed(self) -> None:
-        """A claim, a volume or a namespace has changed, so a pending pod may mean something new."""
-        self._references_changed = True
+    def _life(self, pods: list[kube.Pod]) -> Life:
+        life = self.translator.life(pods)
+        is_spared = self.spared and any(pod.metadata.uid in self.spared for pod in pods)
+        return structs.replace(life, preemptible=False) if is_spared else life
 
-    # Bound pods
+    def _apply_life(self, group: Group) -> None:
+        if live := group.live():
+            with self.dependents.reading(group.key):
+                life = self._life(live)
+            if life != group.life:
+                group.life = life
+                self._stale_pods |= dict.fromkeys(group.pods)
+        self._stale_gangs[group.key] = None
 
-    def put_bound(self, pod: kube.Pod) -> None:
-        uid, node = pod.metadata.uid, pod.spec.node_name
-        self._forget_pending(uid)
-        self._bound.setdefault(node, {})[uid] = pod
-        if node in self._state.engine.accounts:
-            self._charge(pod)
+    def _apply_gang(self, group: Group) -> None:
+        self.changed[group.key] = None
+        if group.pods:
+            group.join_gang(self.placements)
         else:
-            self._release(uid)
+            for name in group.placeholders:
+                self.placements.release(name)
+            del self.groups[group.key]
+            self.dependents.forget(group.key)
 
-    def remove_pod(self, pod: kube.Pod) -> None:
-        uid, node = pod.metadata.uid, pod.spec.node_name
-        self._forget_pending(uid)
-        if self._bound.get(node, {}).pop(uid, None) and not self._bound[node]:
-            del self._bound[node]
-        self._release(uid)
-        self._reopen(node, uid)
-
-    def _charge(self, pod: kube.Pod) -> None:
-        """A pod that cannot be read closes its node, since what is free there is unknown."""
-        state, uid, node = self._state, pod.metadata.uid, pod.spec.node_name
-        is_terminating, old = bool(pod.metadata.deletion_timestamp), self._placement(uid)
-        try:
-            footprint = Footprint.of(pod)
-            was = old and (old.node, old.state == "stopping", self._footprints.get(uid))
-            if was == (node, is_terminating, footprint):
+    def _apply_pod(self, uid: str) -> None:
+        """Another scheduler's pod counts as present on the node that it is nominated for."""
+        self.changed[uid] = None
+        if uid in self.pending or (pod := self.pods.get(uid) or self._gone.get(uid)) is None:
+            return
+        names, namespace = list(resource_claims.claim_names(pod)), pod.metadata.namespace
+        self._stale_claims |= {(namespace, name): None for name in names}
+        node, is_over = pod.spec.node_name, uid in self._gone or pod.has_ended
+        if not (node or pod.metadata.deletion_timestamp):
+            is_ours = pod.spec.scheduler_name == self.translator.scheduler
+            node = "" if is_ours else pod.status.nominated_node_name
+        with self.dependents.reading(uid):
+            # Its devices are free only once its claims no longer name it. A preemptor waits for that.
+            claims = (self.references.get(dra.ResourceClaim, name, namespace) for name in names)
+            if node and (not is_over or any(claim and uid in claim.consumers for claim in claims)):
+                self.bound.charge(pod, node, self.life_of(pod), is_gone=is_over)
+                if group := self.group_of(pod):
+                    self._stale_gangs[group.key] = None
                 return
-            self._release(uid)
-            workload = self._translator.bound(uid, footprint)
-            adoption.adopt(state, workload, node, state_of_bound(pod), None, None)
-            self._footprints[uid] = footprint
-            self._reopen(node, uid)
-            self._recheck_assumed(node, everywhere=bool(footprint.anti_affinity))
-        except InvalidInput as error:
-            log.warning("node closed", node=node, pod=str(pod), cause=str(error))
-            self._unreadable.add(uid)
-            holds.drain(state, state.node(node), Hold(uid, "has a pod that cannot be read"))
-            self._recheck_assumed(node)
+        self.bound.release(uid)
+        self.dependents.forget(uid)
+        self._gone.pop(uid, None), self.spared.pop(uid, None)
 
-    def _reopen(self, node: str, uid: str) -> None:
-        if uid in self._unreadable:
-            self._unreadable.remove(uid)
-            holds.undrain(self._state, self._state.node(node), uid, force=False)
+    def _apply_claim(self, namespace: str, name: str) -> None:
+        """A claim keeps its devices through its pods, so preempting them frees those. Else by a hold."""
+        claim, own = self.references.get(dra.ResourceClaim, name, namespace), f"{namespace}/{name}"
 
-    def _placement(self, uid: str) -> Placement | None:
-        return self._state.placements.get((None, uid))
+        def keeps_it(uid: str) -> bool:
+            placement = self.placements.get(uid) if uid in self.bound.node_of else None
+            return placement is not None and any(c.name == own for c in spec_in(placement).claims)
 
-    def _release(self, uid: str) -> None:
-        self._footprints.pop(uid, None)
-        if placement := self._placement(uid):
-            with self._state.lock:  # leaving the queue notifies a condition
-                lifecycle.release(self._state, placement, "released")
+        allocation = None
+        if claim and not (claim.consumers and all(map(keeps_it, claim.consumers))):
+            allocation = self.translator.resource_claims.allocation(claim)
+        if self._state.engine.inventories["device"].hold(own, allocation):
+            self._state.items_freed()
 
-    def _recheck_assumed(self, node: str, *, everywhere: bool = False) -> None:
-        """Something that we did not book has changed on `node`. Rules about pods reach past one node."""
-        for uid, placement in self._assumed.items():
-            if everywhere or placement.node == node or spec_in(placement).terms:
-                self._stale.add(uid)
-
-    # Pending pods
-
-    def put_pending(self, pod: kube.Pod) -> None:
-        uid = pod.metadata.uid
-        old, self.pending[uid] = self.pending.get(uid), pod
-        if old is None or (old.spec, old.metadata.labels) != (pod.spec, pod.metadata.labels):
-            self._submit_later(uid)
-
-    def _submit_later(self, uid: str) -> None:
-        if uid in self._assumed:
-            self._stale.add(uid)
-        elif uid not in self._binding:
-            self._to_submit[uid], self._is_sorted = None, False
-
-    def _forget_pending(self, uid: str) -> None:
-        for index in (self.pending, self._to_submit, self._blocked, self._assumed):
-            index.pop(uid, None)
-        self._binding.discard(uid)
-        self._stale.discard(uid)
-
-    @property
-    def has_pods_to_submit(self) -> bool:
-        return bool(self._to_submit)
-
-    def schedule(self, *, tick: bool = False) -> list[str]:
-        """Let the fleet act on what has changed. Returns the pods that it has just had to refuse."""
-        if self._references_changed:
-            self._references_changed = False
-            for uid, pod in self.pending.items():
-                if uid in self._blocked or _has_references(pod):
-                    self._submit_later(uid)
-        with self._cycle:
-            pass  # room that has come free goes to the queue before any new pod
-        submitted = self._next_to_submit()
-        for uid in submitted:
-            with self._cycle:
-                self._submit(uid)
-        if tick:
-            self._cycle.tick()
-        self._note_bookings()
-        return [uid for uid in submitted if uid not in self._assumed]
-
-    def _note_bookings(self) -> None:
-        for change in self._state.journal.take():
-            if change.cause != "placed" or not isinstance(placed := change.value, Placement):
-                continue
-            if self._placement(uid := placed.workload) is placed and uid not in self._binding:
-                self._assumed[uid] = placed
-                if uid in self._to_submit:  # it has changed since it was queued
-                    del self._to_submit[uid]
-                    self._stale.add(uid)
-
-    def _next_to_submit(self) -> list[str]:
-        if not self._is_sorted:
-            order = sorted(self._to_submit, key=lambda uid: _queue_order(self.pending[uid]))
-            self._to_submit, self._is_sorted = dict.fromkeys(order), True
-        batch = list(islice(self._to_submit, SUBMITTED_AT_ONCE))
-        for uid in batch:
-            del self._to_submit[uid]
-        return batch
-
-    def _submit(self, uid: str) -> None:
-        """A pod that means the same as before keeps its place in the queue."""
-        pod, old = self.pending[uid], self._placement(uid)
-        self._blocked.pop(uid, None)
-        try:
-            footprint = Footprint.of(pod)
-            workload = self._translator.pending(uid, pod, footprint)
-            if old is None or old.request != workload:
-                self._release(uid)
-                placing.place(self._state, workload)
-                self._footprints[uid] = footprint
-        except InvalidInput as error:
-            self._release(uid)
-            self._blocked[uid] = str(error)
-
-    def why_pending(self, uid: str) -> str | None:
-        """None unless the pod was refused. Call `schedule` first."""
-        placement = self._placement(uid)
-        if placement is None or placement.state != "queued":
-            return self._blocked.get(uid)
-        as_of = self._state.journal.last, len(self._state.engine.reservations)
-        if as_of != self._refusals_as_of:
-            self._refusals, self._refusals_as_of = {}, as_of
-        if (spec := spec_in(placement)) not in self._refusals:
-            self._refusals[spec] = placing.refusal(self._state, placement.request).message
-        return self._refusals[spec]
-
-    # Binding
-
-    @property
-    def has_pods_to_bind(self) -> bool:
-        return bool(self._assumed)
-
-    def start_bind(self) -> tuple[kube.Pod, str | None]:
-        """The pod that was assumed first, and its node, or None if it no longer has one.
-
-        Call `schedule` first.
-        """
-        uid = next(iter(self._assumed))
-        node = self._assumed.pop(uid).node
-        self._binding.add(uid)
-        if uid in self._stale:
-            self._stale.remove(uid)
-            with self._cycle:  # one cycle, so that the queue cannot take the room in between
-                self._release(uid)
-                self._submit(uid)
-                placement = self._placement(uid)
-                if (node := placement.node if placement else None) is None:
-                    self._binding.remove(uid)
-            self._note_bookings()
-        return self.pending[uid], node
-
-    def bind_failed(self, uid: str) -> None:
-        """Free its room, unless the pod has been seen on a node since."""
-        if uid in self._binding:
-            self._release(uid)
-
-    def retry(self, uid: str) -> None:
-        if uid in self._binding:
-            self._binding.remove(uid)
-            self._submit_later(uid)
+    def _apply_budget(self, namespace: str, name: str) -> None:
+        budget, own = self.references.get(Budget, name, namespace), f"{namespace}/{name}"
+        before = self._state.disruptions_left.pop(own, 0)
+        if budget is not None:
+            chosen = ((self.placements.get(uid), self.pods.get(uid)) for uid in self.bound.victims)
+            self._state.disruptions_left[own] = left = budget.allowed_now - sum(
+                spec_in(victim).disruption_budget == own
+                for victim, pod in chosen
+                if victim and pod and pod.metadata.name not in budget.status.disrupted_pods
+            )
+            if left > before:
+                self.placements.cycle.queue.budget_raised(self._state)
 
 
-def _queue_order(pod: kube.Pod) -> tuple[int, str]:
-    return -(pod.spec.priority or 0), pod.metadata.creation_timestamp
+def _meaning(item: kube.Resource) -> object:
+    """What a pod's translation reads of it. Some objects change often in other ways."""
+    if isinstance(item, Budget):
+        return item.spec.selector, item.allowed_at_most
+    return item.metadata.labels if isinstance(item, kube.Namespace) else item
 
 
-def _has_references(pod: kube.Pod) -> bool:
-    rules = pod.spec.affinity
-    terms = (*rules.pod_affinity.required, *rules.pod_anti_affinity.required)
-    claims = (volume.persistent_volume_claim or volume.ephemeral for volume in pod.spec.volumes)
-    return any(claims) or any(term.namespace_selector for term in terms)
+def _take(stale: dict[T, None], most: int | None = None) -> Iterator[T]:
+    for key in list(islice(stale, most)):
+        del stale[key]
+        yield key

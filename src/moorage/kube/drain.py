@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
@@ -170,13 +169,20 @@ def _why_irreplaceable(pod: kube.Pod) -> str | None:
     return None if any(o.controller for o in own.owner_references) else "has no controller"
 
 
+def eviction_of(pod: kube.Pod) -> dict[str, Any]:
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.metadata.name, "namespace": pod.metadata.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
+    }
+
+
 async def _evict(api: Api, pod: kube.Pod, holds: Sequence[Hold]) -> Blocker:
     """A pod that was asked to go may still run, so it blocks until a listing lacks it."""
-    own, reason, deadline = pod.metadata, "is being evicted", None
+    own, reason = pod.metadata, "is being evicted"
     if own.deletion_timestamp:
-        with suppress(ValueError):
-            deadline = datetime.fromisoformat(own.deletion_timestamp).timestamp()
-        return _blocker(pod, "is stopping", deadline)
+        return _blocker(pod, "is stopping", kube.seconds(own.deletion_timestamp))
     if _is_a_slurm_node_at_work(pod):
         return _blocker(pod, "is a Slurm node, and is not drained yet")
     why = _why_irreplaceable(pod)
@@ -185,14 +191,8 @@ async def _evict(api: Api, pod: kube.Pod, holds: Sequence[Hold]) -> Blocker:
         return _blocker(pod, "runs until it ends: this drain evicts nothing")
     if due > time.time():
         return _blocker(pod, f"{why or 'runs'}; is evicted at the deadline", due)
-    eviction = {
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"name": own.name, "namespace": own.namespace},
-        "deleteOptions": {"preconditions": {"uid": own.uid}},
-    }
     try:
-        await api.call("POST", f"{pod.path}/eviction", eviction)
+        await api.call("POST", f"{pod.path}/eviction", eviction_of(pod))
     except (Refused, Unavailable) as error:
         reason = f"cannot be evicted yet: {error}"
     return _blocker(pod, reason)

@@ -1,7 +1,7 @@
 """What a pod's owner is told: its PodScheduled condition, and events. Binds never wait for these."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from itertools import count
 from typing import Any
@@ -9,14 +9,16 @@ from typing import Any
 import structlog
 
 from moorage.formats.kubernetes.objects import Pod
-from moorage.kube.api import Api, Refused
+from moorage.kube.api import Refused
+from moorage.kube.cluster import Cluster
+from moorage.kube.explaining import SEPARATOR, Why
 from moorage.model.errors import MoorageError
 
-MOST_QUEUED = 10_000  # events of binds; past that they are dropped
+MOST_QUEUED = 10_000  # events of binds and preemptions; past that they are dropped
 REWORD_SECONDS = 10  # a refusal quotes what is free, and so can change all the time
 REWORDED_A_SECOND = 1_000
 RETRY_SECONDS = 2
-WRITERS = 2  # of refusals, and as many of binds
+WRITERS = 2  # of refusals, and as many of other events
 
 log = structlog.get_logger()
 
@@ -25,14 +27,16 @@ def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-async def mark_unscheduled(api: Api, pod: Pod, reason: str, message: str) -> None:
+async def mark_unscheduled(
+    cluster: Cluster, pod: Pod, reason: str, message: str, **status: object
+) -> None:
     """The write names the version that we saw, so it fails if the pod has been bound since."""
     condition = {"type": "PodScheduled", "status": "False", "reason": reason, "message": message}
     if _message(pod) is None:
         condition["lastTransitionTime"] = now()
     version = {"resourceVersion": pod.metadata.resource_version}
-    body = {"metadata": version, "status": {"conditions": [condition]}}
-    await api.call("PATCH", f"{pod.path}/status", body)
+    body = {"metadata": version, "status": {"conditions": [condition], **status}}
+    await cluster.write("PATCH", pod, body, "/status")
 
 
 def _message(pod: Pod) -> str | None:
@@ -47,25 +51,21 @@ class EventRecorder:
     """`why_pending` words a pod's refusal. It is asked only when the pod is about to be told."""
 
     def __init__(
-        self,
-        api: Api,
-        scheduler: str,
-        pending: Mapping[str, Pod],
-        why_pending: Callable[[str], Awaitable[str | None]],
+        self, cluster: Cluster, why_pending: Callable[[str], Awaitable[Why | None]]
     ) -> None:
-        self._api, self._scheduler = api, scheduler
-        self._pending, self._why_pending = pending, why_pending
+        self._cluster, self._scheduler = cluster, cluster.cache.translator.scheduler
+        self._pending, self._why_pending = cluster.cache.pending, why_pending
         # A pod that has not been told anything goes before one whose message may be out of date.
         self._due: asyncio.PriorityQueue[tuple[bool, int, str]] = asyncio.PriorityQueue()
         self._due_uids: set[str] = set()
         self._order = count()
-        self._binds: asyncio.Queue[tuple[Pod, str]] = asyncio.Queue()
+        self._events: asyncio.Queue[tuple[Pod, str, str, str]] = asyncio.Queue()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             for _ in range(WRITERS):
                 group.create_task(self._report_refusals())
-                group.create_task(self._report_binds())
+                group.create_task(self._report_events())
             while True:
                 await asyncio.sleep(max(REWORD_SECONDS, len(self._pending) / REWORDED_A_SECOND))
                 for uid in self._pending:
@@ -76,9 +76,9 @@ class EventRecorder:
         if (pod := self._pending.get(uid)) and not _is_unschedulable(pod):
             self._enqueue(uid)
 
-    def scheduled(self, pod: Pod, node: str) -> None:
-        if self._binds.qsize() < MOST_QUEUED:
-            self._binds.put_nowait((pod, node))
+    def record(self, pod: Pod, kind: str, reason: str, message: str) -> None:
+        if self._events.qsize() < MOST_QUEUED:
+            self._events.put_nowait((pod, kind, reason, message))
 
     def _enqueue(self, uid: str) -> None:
         if uid not in self._due_uids:
@@ -90,22 +90,31 @@ class EventRecorder:
             *_, uid = await self._due.get()
             await asyncio.sleep(0)  # a long run of those that need no write must not delay binds
             self._due_uids.remove(uid)
-            message, pod = await self._why_pending(uid), self._pending.get(uid)
-            if pod is None or message is None or message == _message(pod):
+            why, pod = await self._why_pending(uid), self._pending.get(uid)
+            if pod is None or why is None:
                 continue
             try:
-                await mark_unscheduled(self._api, pod, "Unschedulable", message)
-                await self._event(pod, "Warning", "FailedScheduling", message)
+                await self._report(pod, why)
             except MoorageError as error:
                 if not (isinstance(error, Refused) and error.status in (404, 409)):
                     log.warning("cannot mark a pod", pod=str(pod), cause=str(error))
                 asyncio.get_running_loop().call_later(RETRY_SECONDS, self.refused, uid)
 
-    async def _report_binds(self) -> None:
+    async def _report(self, pod: Pod, why: Why) -> None:
+        """A new place in line is worth no event. A pod that is promised no room has no nominated node."""
+        before, cause = _message(pod) or "", why.message.partition(SEPARATOR)[0]
+        is_stale = pod.status.nominated_node_name and not why.is_promised
+        status = {"nominatedNodeName": None} if is_stale else {}
+        if why.message != before or is_stale:
+            await mark_unscheduled(self._cluster, pod, "Unschedulable", why.message, **status)
+        if cause != before.partition(SEPARATOR)[0]:
+            await self._event(pod, "Warning", "FailedScheduling", cause)
+
+    async def _report_events(self) -> None:
         while True:
-            pod, node = await self._binds.get()
+            pod, *event = await self._events.get()
             try:
-                await self._event(pod, "Normal", "Scheduled", f"assigned {pod} to {node}")
+                await self._event(pod, *event)
             except MoorageError as error:
                 log.warning("cannot record an event", pod=str(pod), cause=str(error))
 
@@ -122,4 +131,4 @@ class EventRecorder:
             "lastTimestamp": now(),
             "count": 1,
         }
-        await self._api.call("POST", f"/api/v1/namespaces/{own['namespace']}/events", event)
+        await self._cluster.api.call("POST", f"/api/v1/namespaces/{own['namespace']}/events", event)

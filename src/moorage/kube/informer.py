@@ -8,7 +8,7 @@ import structlog
 
 from moorage.backoff import Backoff
 from moorage.formats.kubernetes.objects import Resource
-from moorage.kube.api import Api
+from moorage.kube.api import Api, Refused
 from moorage.model.errors import MoorageError
 
 R = TypeVar("R", bound=Resource)
@@ -21,14 +21,24 @@ log = structlog.get_logger()
 
 
 class Informer(Generic[R]):
-    """`items` are by namespace and name. `changed` is told the old and the new, after each change."""
+    """`items` are by namespace and name. `changed` is told the old and the new, after each change.
+
+    With `unlisted`, a kind that the API server does not have or does not give us counts as empty. That
+    function is told why, and None once the kind is listed.
+    """
 
     def __init__(
-        self, path: str, kind: type[R], changed: Callable[[R | None, R | None], None], **query: str
+        self,
+        path: str,
+        kind: type[R],
+        changed: Callable[[R | None, R | None], None],
+        unlisted: Callable[[str | None], None] | None = None,
+        **query: str,
     ) -> None:
         self.items: dict[tuple[str, str], R] = {}
         self.is_current = asyncio.Event()
         self._path, self._kind, self._changed, self._query = path, kind, changed, query
+        self._unlisted = unlisted
 
     async def follow(self, api: Api) -> None:
         """After a failure it lists again, since nothing says when a resumed watch has caught up."""
@@ -40,8 +50,26 @@ class Informer(Generic[R]):
                 backoff.reset()
             except MoorageError as error:
                 version, pause = "", backoff.next_delay()
-                log.warning("watch broken", of=self._path, cause=str(error), retry_in=pause)
+                if not self._counts_as_empty(error):
+                    self.is_current.clear()
+                    log.warning("watch broken", of=self._path, cause=str(error), retry_in=pause)
                 await asyncio.sleep(pause)
+
+    def _counts_as_empty(self, error: MoorageError) -> bool:
+        """Not one that was listed and is now refused, since its objects are still there."""
+        status = error.status if isinstance(error, Refused) else None
+        if self._unlisted is None or not (status == 404 or (status == 403 and not self.items)):
+            return False
+        for key in list(self.items):
+            self._put(key, None)
+        self._unlisted("the cluster has no such kind" if status == 404 else "it may not be listed")
+        self.is_current.set()
+        return True
+
+    def assume(self, item: R) -> None:
+        """Take the answer to a call now, so that nothing is decided on what that call has replaced."""
+        if _is_older(self.items.get(item.key), item):
+            self._put(item.key, item)
 
     async def _watch(self, api: Api, version: str, settling: float) -> str:
         """Until the server closes it. Returns the version to resume from."""
@@ -54,8 +82,8 @@ class Informer(Generic[R]):
                     settling, self.is_current.set
                 )
                 version = now
-                if item is not None:
-                    self._put(_key(item), None if is_gone else item)
+                if item is not None and (is_gone or not _is_older(item, self.items.get(item.key))):
+                    self._put(item.key, None if is_gone else item)
         finally:
             if timer is not None:
                 timer.cancel()
@@ -65,7 +93,10 @@ class Informer(Generic[R]):
 
     async def _list(self, api: Api) -> str:
         items, version = await api.list(self._path, self._kind, **self._query)
-        listed = {_key(item): item for item in items}
+        self.is_current.clear()
+        if self._unlisted is not None:
+            self._unlisted(None)
+        listed = {item.key: item for item in items}
         for key in self.items.keys() - listed.keys():
             self._put(key, None)
         for count, (key, item) in enumerate(listed.items()):
@@ -85,5 +116,8 @@ class Informer(Generic[R]):
             self._changed(old, new)
 
 
-def _key(item: Resource) -> tuple[str, str]:
-    return item.metadata.namespace, item.metadata.name
+def _is_older(first: Resource | None, second: Resource | None) -> bool:
+    """Of two versions of one object. Their numbers are compared, as kube-scheduler compares them."""
+    if first is None or second is None or first.metadata.uid != second.metadata.uid:
+        return False
+    return int(first.metadata.resource_version) < int(second.metadata.resource_version)

@@ -30,11 +30,15 @@ class Lease:
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._seen: dict[str, Any] = {}
         self._seen_at = self._trusted_until = 0.0
-        self._has_answered = False
+        self._read_at, self._has_answered = -float(SECONDS), False
 
     @property
     def is_held(self) -> bool:
         return monotonic() < self._trusted_until
+
+    @property
+    def is_reachable(self) -> bool:
+        return monotonic() < self._read_at + SECONDS
 
     async def acquire(self) -> None:
         """Wrong credentials stop a start. A server that is away, or a later refusal, does not."""
@@ -88,6 +92,7 @@ class Lease:
             if error.status != 404:
                 raise
             lease = {}
+        self._read_at = monotonic()
         if lease != self._seen:
             self._seen, self._seen_at = lease, monotonic()
         return str(lease.get("spec", {}).get("holderIdentity") or "")

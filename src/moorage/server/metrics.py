@@ -14,7 +14,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from moorage.model.quantities import STANDARD
-from moorage.server.tenant_metrics import TenantMetrics, in_units
+from moorage.tenant_metrics import TenantMetrics, in_units
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)

@@ -5,17 +5,20 @@ import re
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 from typer import Option
 
-from moorage import kube
+from moorage import kube, listening
 from moorage.cli import display, options
 from moorage.cli.slurm import slurm as slurm_commands
-from moorage.model import life, selectors
+from moorage.fleet.fleet import Fleet
+from moorage.model import fields, life, selectors
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, quote
+from moorage.model.sharing import QueueOrder, VictimOrder
 
 if TYPE_CHECKING:
     from moorage.kube.api import Api
@@ -32,14 +35,46 @@ def schedule(
     strategy: options.StrategyName = None,
     name: Annotated[str, Option(help="The schedulerName of our pods, and our Lease.")] = "moorage",
     kubeconfig: Kubeconfig = None,
+    preempt: Annotated[
+        bool, Option("--preempt", help="Evict our pods for a higher priority or a guarantee.")
+    ] = False,
+    settings: Annotated[
+        str | None, Option(metavar="FILE", help="Tenants' guarantees and quotas. It may be edited.")
+    ] = None,
+    queue_order: Annotated[str, Option(help="arrival, or fair.")] = "arrival",
+    victim_order: Annotated[str, Option(help="newest, or longest.")] = "newest",
+    max_grace: Annotated[str, Option(metavar="TIME", help="The most that a victim gets.")] = "10m",
+    bind_timeout: Annotated[
+        str,
+        Option(metavar="TIME", help="Hold room this long for volumes, and for a leader's workers."),
+    ] = "600s",
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics.")
+    ] = None,
 ) -> None:
     """Bind the pods whose schedulerName is moorage."""
-    chosen = None if strategy is None else options.strategy(strategy)
+    new_fleet = partial(
+        Fleet,
+        strategy=None if strategy is None else options.strategy(strategy),
+        history=10**9,  # the scheduler takes the change records as they come
+        queue_order=field(
+            "--queue-order", fields.choice, queue_order, get_args(QueueOrder), "order"
+        ),
+        victim_order=field(
+            "--victim-order", fields.choice, victim_order, get_args(VictimOrder), "order"
+        ),
+        max_grace=field("--max-grace", life.duration, max_grace),
+    )
     field("--name", _dns_name, name)
+    timeout = field("--bind-timeout", life.duration, bind_timeout)
+    address = fields.optional("--listen", listening.host_and_port, listen)
     kube.check_extra()
     from moorage.kube import scheduler
+    from moorage.kube.settings import SettingsFile
 
-    _run(kubeconfig, lambda api: scheduler.run(api, name, chosen))
+    file = SettingsFile(settings, preempt=preempt)
+    given = scheduler.Options(name, new_fleet, file, preempt, timeout, address)
+    _run(kubeconfig, lambda api: scheduler.run(api, given))
 
 
 def sync(

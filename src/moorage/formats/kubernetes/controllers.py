@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
+from moorage.formats.kubernetes import groups
 from moorage.formats.kubernetes import objects as kube
 from moorage.model import fields
 from moorage.model.errors import InvalidInput
@@ -55,12 +56,13 @@ def pods(controller: kube.Controller) -> Iterator[tuple[kube.Pod, int]]:
         count = spec.replicas
     fields.field("replicas", fields.whole, count, 0, MOST_REPLICAS)
     metadata = kube.Metadata(name, namespace=controller.metadata.namespace, labels=labels)
+    metadata.owner_references = [kube.Owner(kind, name, controller=True)]
+    metadata.annotations = groups.relevant(spec.template.metadata.annotations)
     if kind == "StatefulSet":
         for ordinal in range(spec.ordinals.start, spec.ordinals.start + count):
             yield _stateful_pod(kube.Pod(metadata, pod_spec), spec, ordinal), 1
     elif kind == "DaemonSet":
         tolerations = [*pod_spec.tolerations, *_DAEMON_TOLERATIONS]
-        metadata.owner_references = [kube.Owner(kind, name, controller=True)]
         yield kube.Pod(metadata, structs.replace(pod_spec, tolerations=tolerations)), 1
     elif count:
         yield kube.Pod(metadata, pod_spec), count

@@ -6,49 +6,44 @@ its constraints are kept, one copy for all replicas, so that the largest cluster
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import structs
 
-from moorage.formats.kubernetes import controllers, helm, validation
+from moorage.formats.kubernetes import controllers, groups, helm, validation
+from moorage.formats.kubernetes import device_objects as dra
 from moorage.formats.kubernetes import objects as kube
+from moorage.formats.kubernetes import storage_objects as storage
+from moorage.formats.kubernetes.file_translation import FileTranslator
+from moorage.formats.kubernetes.footprints import Footprint, constraints_of, state_of_bound
+from moorage.formats.kubernetes.objects import Key
 from moorage.formats.kubernetes.reading import Item
+from moorage.formats.kubernetes.references import key_of
 from moorage.formats.kubernetes.selectors import BoundSelector
-from moorage.formats.kubernetes.translation import (
-    HOSTNAME,
-    FileTranslator,
-    Footprint,
-    Key,
-    constraints_of,
-    state_of_bound,
-)
+from moorage.formats.kubernetes.translation import HOSTNAME, REFERENCED, Stock
 from moorage.formats.text.document import file_error, file_warning
 from moorage.model import fields, limits
+from moorage.model.claims import claimed_gpus
 from moorage.model.errors import InvalidInput
 from moorage.model.frozen import shared
 from moorage.model.node import Node
 from moorage.model.records import State
 from moorage.model.selectors import Selector
 from moorage.model.workload import Workload, assemble, spec_of
+from moorage.placement.engine import Engine
 
 NO_NAMESPACES = "picks namespaces by their labels, and none is listed; list namespaces too"
 
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"  # a label of every namespace
-_TYPES: dict[str, type[kube.Resource]] = {
-    "Node": kube.Node,
-    "Pod": kube.Pod,
-    "Namespace": kube.Resource,
-    "PersistentVolumeClaim": kube.VolumeClaim,
-    "PersistentVolume": kube.PersistentVolume,
-    "PriorityClass": kube.PriorityClass,
-    "HorizontalPodAutoscaler": kube.Autoscaler,
-    **dict.fromkeys(controllers.GROUPS, kube.Controller),
+# By kind and API group.
+_TYPES: dict[str, dict[str, type[kube.Resource]]] = {
+    "HorizontalPodAutoscaler": {"autoscaling": kube.Autoscaler},
+    **{kind: dict.fromkeys(own, kube.Controller) for kind, own in controllers.GROUPS.items()},
 }
-_GROUPS = controllers.GROUPS | {
-    "PriorityClass": ("scheduling.k8s.io",),
-    "HorizontalPodAutoscaler": ("autoscaling",),
-}
+for _type in (kube.Node, kube.Pod, kube.PriorityClass, *REFERENCED):
+    _TYPES.setdefault(_type.KIND.name, {})[_type.KIND.version.rpartition("/")[0]] = _type
 
 
 class BoundPod(NamedTuple):
@@ -56,6 +51,7 @@ class BoundPod(NamedTuple):
     state: State
     footprint: Footprint
     constraints: bytes
+    uid: str  # only of one with resource claims
 
 
 class Wanted(NamedTuple):
@@ -71,9 +67,9 @@ class Listing:
         self.nodes: dict[str, kube.Node] = {}
         self.bound: dict[Key, BoundPod] = {}
         self.wanted: dict[tuple[str, Key], Wanted] = {}  # by kind and key
-        self.namespaces: dict[Key, kube.Resource] = {}
-        self.claims: dict[Key, kube.VolumeClaim] = {}
-        self.volumes: dict[Key, kube.PersistentVolume] = {}
+        self.referenced: dict[tuple[type, Key], kube.Resource] = {}
+        self.group_nodes: dict[groups.GroupKey, str] = {}  # where each has a pod
+        self.succeeded: dict[groups.GroupKey, list[kube.Pod]] = {}
         self.priority_classes: dict[Key, kube.PriorityClass] = {}
         self.min_replicas: dict[tuple[str, Key], int] = {}  # by the controller's kind and key
         self.daemon_nodes: dict[Key, set[str]] = {}  # where each DaemonSet has a bound pod
@@ -102,7 +98,8 @@ class Listing:
             self.has_other_kinds = True
             return
         self.has_other_kinds |= kind not in ("Node", "Pod") and "metadata" in item
-        if kind not in _TYPES or (version and group not in _GROUPS.get(kind, ("",))):
+        types = _TYPES.get(kind, {})
+        if (own_type := types.get(group) if version else next(iter(types.values()), None)) is None:
             if validation.has_pod_template(item) or validation.has_containers(item):
                 self.has_uncounted_pods = True
                 cause = "is of an unknown kind or apiVersion, so its pods are not counted"
@@ -110,7 +107,7 @@ class Listing:
             return
         try:
             with _as_invalid_input():
-                self._keep(line, kind, kube.convert(item, _TYPES[kind]))
+                self._keep(line, kind, kube.convert(item, own_type))
         except InvalidInput as error:
             self._leave_out(line, kind, item, str(error))
             return
@@ -126,7 +123,10 @@ class Listing:
     def _keep(self, line: int | None, kind: str, item: kube.Resource) -> None:
         namespace = fields.field("namespace", fields.name, item.metadata.namespace)
         key = namespace, fields.field("name", fields.name, item.metadata.name)
+        group = groups.group_of(item) if isinstance(item, kube.Pod) else None
         if isinstance(item, kube.Pod) and item.has_ended:
+            if group and item.status.phase == "Succeeded":
+                self.succeeded.setdefault(group, []).append(item)
             return
         if isinstance(item, kube.Pod) and item.spec.node_name:
             footprint, constraints = Footprint.of(item), constraints_of(item)
@@ -135,15 +135,19 @@ class Listing:
                 state_of_bound(item),
                 self._footprints.setdefault(footprint, footprint),
                 self._constraints.setdefault(constraints, constraints),
+                item.metadata.uid if footprint.resource_claims else "",
             )
+            if group and not item.metadata.deletion_timestamp:
+                self.group_nodes[group] = item.spec.node_name
             for owner in item.metadata.owner_references:
                 if owner.kind == "DaemonSet":
                     nodes = self.daemon_nodes.setdefault((namespace, owner.name), set())
                     nodes.add(item.spec.node_name)
             if item.metadata.uid or item.status.phase:
                 return  # else it is a manifest that names its node, and may be asked about too
-        if not isinstance(item, kube.VolumeClaim):
-            item.metadata.annotations = {}  # they can be larger than all the rest
+        if not isinstance(item, storage.VolumeClaim | storage.PersistentVolume):
+            # They can be larger than all the rest.
+            item.metadata.annotations = groups.relevant(item.metadata.annotations)
         match item:
             case kube.Pod() | kube.Controller():
                 if item.metadata.generate_name and (kind, key) in self.wanted:
@@ -152,18 +156,18 @@ class Listing:
                 self._put(self.wanted, (kind, key), Wanted(line, item), line, kind, key[1])
             case kube.Node():
                 self._put(self.nodes, key[1], item, line, kind, key[1])
-            case kube.VolumeClaim():
-                self.claims[key] = item
-            case kube.PersistentVolume():
-                self.volumes["default", key[1]] = item
             case kube.Autoscaler():
                 target = item.spec.scale_target_ref
                 self.min_replicas[target.kind, (namespace, target.name)] = item.spec.min_replicas
             case kube.PriorityClass():
                 self.priority_classes["default", key[1]] = item
             case _:
-                item.metadata.labels[_NAMESPACE_NAME] = key[1]
-                self.namespaces["default", key[1]] = item
+                if isinstance(item, kube.Namespace):
+                    item.metadata.labels[_NAMESPACE_NAME] = key[1]
+                self.referenced[type(item), key_of(item)] = item
+
+    def lists(self, kind: type[kube.Resource]) -> bool:
+        return any(own is kind for own, _ in self.referenced)
 
     def _put(
         self,
@@ -195,31 +199,55 @@ class Listing:
         self._closed.add(node)
         file_warning(self.name, None, f"Pod {'/'.join(pod)}: {cause}; {node} takes no more work")
 
-    def translator(self, *others: "Listing") -> FileTranslator:
-        """It also knows the namespaces, claims and volumes of `others`, whose versions come first."""
-        namespaces: dict[Key, kube.Resource] = {}
-        claims: dict[Key, kube.VolumeClaim] = {}
-        volumes: dict[Key, kube.PersistentVolume] = {}
-        hostnames = {}
+    def translator(self, *others: "Listing") -> tuple[FileTranslator, list[Stock]]:
+        """It also knows the objects of `others`, whose versions come first."""
+        referenced: dict[tuple[type, Key], kube.Resource] = {}
+        hostnames, stock = {}, []
         for listing in (self, *others):
-            namespaces |= listing.namespaces
-            claims |= listing.claims
-            volumes |= listing.volumes
+            referenced |= listing.referenced
             for name, node in listing.nodes.items():
                 hostnames[name] = node.metadata.labels.get(HOSTNAME, name)
             used = {key[0] for key in listing.bound} | {key[0] for _, key in listing.wanted}
             for name in used:
-                unlisted = kube.Resource(kube.Metadata(name, labels={_NAMESPACE_NAME: name}))
-                namespaces.setdefault(("default", name), unlisted)
-        return FileTranslator(namespaces, claims, volumes, hostnames)
+                unlisted = kube.Namespace(kube.Metadata(name, labels={_NAMESPACE_NAME: name}))
+                referenced.setdefault((kube.Namespace, key_of(unlisted)), unlisted)
+        translator = FileTranslator(hostnames)
+        for item in referenced.values():
+            try:
+                stock += translator.put(None, item)
+            except InvalidInput as error:
+                cause = f"{item.KIND.name} {item.metadata.name} is left out: {error}"
+                file_warning(self.name, None, cause)
+        for kind in REFERENCED:
+            if not translator.references.has_any(kind):
+                translator.references.unlisted[kind] = f"add {kind.KIND.plural} to the kubectl get"
+        return translator, stock
+
+    @cached_property
+    def _own_translator(self) -> tuple[FileTranslator, list[Stock]]:
+        return self.translator()
+
+    def stock(self, engine: Engine) -> None:
+        """Give a fleet the volumes and devices, with those that are allocated kept for good."""
+        translator, stock = self._own_translator
+        for kind, source, items in stock:
+            engine.inventories[kind].stock(source, items)
+        for claim in self.referenced.values():
+            if isinstance(claim, dra.ResourceClaim):
+                try:
+                    allocation = translator.resource_claims.allocation(claim)
+                    engine.inventories["device"].hold(str(claim), allocation)
+                except InvalidInput as error:
+                    file_warning(self.name, None, f"ResourceClaim {claim} is left out: {error}")
 
     def fleet(
         self,
     ) -> tuple[list[tuple[Node, dict[str, Any]]], list[tuple[Workload, dict[str, Any]]]]:
         """The nodes and the bound pods, each with the fields that a fleet file would add to it."""
-        translator, nodes, workloads = self.translator(), {}, []
+        translator, nodes, workloads = self._own_translator[0], {}, []
         has_exclusive_claims = any(
-            "ReadWriteOncePod" in claim.spec.access_modes for claim in self.claims.values()
+            isinstance(claim, storage.VolumeClaim) and "ReadWriteOncePod" in claim.spec.access_modes
+            for claim in self.referenced.values()
         )
         for name, node in self.nodes.items():
             try:
@@ -229,20 +257,21 @@ class Listing:
         if not nodes:
             cause = "lists no nodes; save it with kubectl get nodes,pods -A -o json"
             raise file_error(self.name, None, cause)
-        translated: dict[tuple[Footprint, bytes], tuple[Workload, bool]] = {}
+        translated: dict[tuple[Footprint, bytes, str], tuple[Workload, bool]] = {}
         for key, pod in self.bound.items():
             try:
                 if pod.node in nodes:
-                    if (replica := (pod.footprint, pod.constraints)) not in translated:
+                    if (replica := (pod.footprint, pod.constraints, pod.uid)) not in translated:
                         translated[replica] = self._translate(translator, key, pod)
                     workload, is_pinned = translated[replica]
                     on_node = _on_node(workload.named(key[1]), nodes[pod.node], is_pinned=is_pinned)
                     where = {"node": pod.node, "state": pod.state, "pinned": is_pinned}
-                    workloads.append((on_node, where))
+                    workloads.append((on_node, where | _devices_of(workload)))
             except InvalidInput as error:
                 self._close(pod.node, key, str(error))
-        terms = (term for footprint, _ in translated for term in footprint.anti_affinity)
-        if not self.namespaces and any(needs_namespace_labels(t.namespace_selector) for t in terms):
+        terms = (term for footprint, *_ in translated for term in footprint.anti_affinity)
+        picks_namespaces = any(needs_namespace_labels(term.namespace_selector) for term in terms)
+        if picks_namespaces and not self.lists(kube.Namespace):
             file_warning(self.name, None, f"a bound pod {NO_NAMESPACES}")
         return [(node, {"holds": self._holds(name)}) for name, node in nodes.items()], workloads
 
@@ -253,11 +282,11 @@ class Listing:
         try:
             workload = translator.constrained(key[1], pod.footprint, pod.constraints)
         except InvalidInput as error:
-            plain = translator.bound(key[1], pod.footprint)
+            plain = translator.bound(key[1], pod.footprint, pod.uid)
             cause = f"Pod {'/'.join(key)}: {error}; it counts as pinned to its node"
             file_warning(self.name, None, cause)
             return plain, True
-        return workload or translator.bound(key[1], pod.footprint), workload is None
+        return workload or translator.bound(key[1], pod.footprint, pod.uid), workload is None
 
     def _holds(self, node: str) -> list[dict[str, str]]:
         if self.nodes[node].spec.unschedulable:
@@ -265,6 +294,12 @@ class Listing:
         if node in self._closed:
             return [{"owner": "kubernetes", "reason": "has a pod that cannot be read"}]
         return []
+
+
+def _devices_of(workload: Workload) -> dict[str, object]:
+    spec = spec_of(workload)
+    claimed = claimed_gpus(spec.claims, spec.request.get("gpu", 0)) if spec.claims else ()
+    return {"gpus": claimed} if claimed else {}
 
 
 def _on_node(workload: Workload, node: Node, *, is_pinned: bool) -> Workload:

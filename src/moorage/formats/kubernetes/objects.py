@@ -1,31 +1,33 @@
-"""The parts of Kubernetes' objects that Moorage reads. Other fields are passed over."""
+"""The parts of nodes, pods and controllers that Moorage reads. Other fields are passed over."""
 
-from typing import Any, TypeVar
+from datetime import datetime
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct, field
 
 T = TypeVar("T")
+Key = tuple[str, str]  # a namespace and a name; what has no namespace is under "default"
 
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _LABEL_MAPS = ("labels", "matchLabels", "nodeSelector")
-_FLAGS = ("hostNetwork", "suspend", "unschedulable", "globalDefault")
+_FLAGS = ("hostNetwork", "suspend", "unschedulable", "globalDefault", "storageCapacity", "allNodes")
 _YAML_FLAGS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-class _Object(Struct, rename="camel"):
+class Object(Struct, rename="camel"):
     pass
 
 
-class Owner(_Object):
+class Owner(Object):
     kind: str = ""
     name: str = ""
     uid: str = ""
     controller: bool = False
 
 
-class Metadata(_Object):
+class Metadata(Object):
     name: str = ""
     generate_name: str = ""
     namespace: str = "default"
@@ -35,6 +37,7 @@ class Metadata(_Object):
     resource_version: str = ""
     creation_timestamp: str = ""
     deletion_timestamp: str = ""
+    generation: int = 0
     owner_references: list[Owner] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -42,11 +45,40 @@ class Metadata(_Object):
         self.namespace = self.namespace or "default"
 
 
-class Resource(_Object):
+class Kind(NamedTuple):
+    name: str
+    version: str  # with its group
+    plural: str
+    is_namespaced: bool = True
+
+    def path(self, namespace: str = "") -> str:
+        root = "/apis" if "/" in self.version else "/api"
+        within = f"/namespaces/{namespace}" if namespace and self.is_namespaced else ""
+        return f"{root}/{self.version}{within}/{self.plural}"
+
+
+class Resource(Object):
+    KIND: ClassVar[Kind]
+
     metadata: Metadata
 
+    @property
+    def key(self) -> Key:
+        return self.metadata.namespace, self.metadata.name
 
-class Taint(_Object):
+    @property
+    def path(self) -> str:
+        return f"{self.KIND.path(self.metadata.namespace)}/{self.metadata.name}"
+
+    def __str__(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+
+class Namespace(Resource):
+    KIND = Kind("Namespace", "v1", "namespaces", is_namespaced=False)
+
+
+class Taint(Object):
     key: str = ""
     value: str = ""
     effect: str = ""
@@ -56,25 +88,28 @@ class Toleration(Taint):
     operator: str = "Equal"
 
 
-class Condition(_Object):
+class Condition(Object):
     type: str
     status: str
     reason: str = ""
     message: str = ""
+    last_transition_time: str = ""
 
 
-class NodeSpec(_Object):
+class NodeSpec(Object):
     taints: list[Taint] = field(default_factory=list)
     unschedulable: bool = False
 
 
-class NodeStatus(_Object):
+class NodeStatus(Object):
     allocatable: dict[str, str] = field(default_factory=dict)
     capacity: dict[str, str] = field(default_factory=dict)
     conditions: list[Condition] = field(default_factory=list)
 
 
 class Node(Resource):
+    KIND = Kind("Node", "v1", "nodes", is_namespaced=False)
+
     spec: NodeSpec = field(default_factory=NodeSpec)
     status: NodeStatus = field(default_factory=NodeStatus)
 
@@ -86,19 +121,19 @@ class Node(Resource):
         )
 
 
-class Resources(_Object):
+class Resources(Object):
     requests: dict[str, str] = field(default_factory=dict)
     limits: dict[str, str] = field(default_factory=dict)
 
 
-class Port(_Object):
+class Port(Object):
     container_port: int = 0
     host_port: int = 0
     host_ip: str = field(default="", name="hostIP")
     protocol: str = "TCP"
 
 
-class Container(_Object):
+class Container(Object):
     """A container, or its status."""
 
     name: str = ""
@@ -108,18 +143,18 @@ class Container(_Object):
     ports: list[Port] = field(default_factory=list)
 
 
-class Expression(_Object):
+class Expression(Object):
     key: str
     operator: str
     values: list[str] = field(default_factory=list)
 
 
-class LabelSelector(_Object):
+class LabelSelector(Object):
     match_labels: dict[str, str] = field(default_factory=dict)
     match_expressions: list[Expression] = field(default_factory=list)
 
 
-class PodAffinityTerm(_Object):
+class PodAffinityTerm(Object):
     topology_key: str
     label_selector: LabelSelector | None = None
     namespaces: list[str] = field(default_factory=list)
@@ -135,59 +170,82 @@ class SpreadConstraint(PodAffinityTerm):
     node_affinity_policy: str = "Honor"
     node_taints_policy: str = "Ignore"
 
+    @property
+    def is_soft(self) -> bool:
+        return self.when_unsatisfiable == "ScheduleAnyway"
 
-class NodeSelectorTerm(_Object):
+
+class NodeSelectorTerm(Object):
     match_expressions: list[Expression] = field(default_factory=list)
     match_fields: list[Expression] = field(default_factory=list)
 
 
-class NodeSelector(_Object):
+class NodeSelector(Object):
     node_selector_terms: list[NodeSelectorTerm] = field(default_factory=list)
 
 
-class Preferred(_Object):
+class Preferred(Object):
     weight: int
     preference: NodeSelectorTerm
 
 
-class NodeAffinity(_Object):
+class NodeAffinity(Object):
     required: NodeSelector = field(default_factory=NodeSelector, name=_REQUIRED)
     preferred: list[Preferred] = field(default_factory=list, name=_PREFERRED)
 
 
-class PodAffinity(_Object):
+class WeightedTerm(Object):
+    weight: int
+    pod_affinity_term: PodAffinityTerm
+
+
+class PodAffinity(Object):
     required: list[PodAffinityTerm] = field(default_factory=list, name=_REQUIRED)
+    preferred: list[WeightedTerm] = field(default_factory=list, name=_PREFERRED)
 
 
-class Affinity(_Object):
+class Affinity(Object):
     node_affinity: NodeAffinity = field(default_factory=NodeAffinity)
     pod_affinity: PodAffinity = field(default_factory=PodAffinity)
     pod_anti_affinity: PodAffinity = field(default_factory=PodAffinity)
 
 
-class ClaimReference(_Object):
+class ClaimReference(Object):
     claim_name: str
 
 
-class Volume(_Object):
+class Volume(Object):
     name: str = ""
     persistent_volume_claim: ClaimReference | None = None
-    ephemeral: _Object | None = None
-    aws_elastic_block_store: _Object | None = None
-    gce_persistent_disk: _Object | None = None
-    iscsi: _Object | None = None
-    rbd: _Object | None = None
+    ephemeral: Object | None = None
+    aws_elastic_block_store: Object | None = None
+    gce_persistent_disk: Object | None = None
+    iscsi: Object | None = None
+    rbd: Object | None = None
 
     @property
     def is_inline_disk(self) -> bool:
         return any((self.aws_elastic_block_store, self.gce_persistent_disk, self.iscsi, self.rbd))
 
 
-class PodSpec(_Object):
+class PodResourceClaim(Object):
+    """As the pod asks for it, or in its status, as it was made from a template."""
+
+    name: str = ""
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
+class PodSpec(Object):
     node_name: str = ""
     scheduler_name: str = ""
     priority: int | None = None
     priority_class_name: str = ""
+    preemption_policy: str = ""
+    active_deadline_seconds: int | None = None
+    termination_grace_period_seconds: int | None = None
+    scheduling_group: Object | None = None
+    workload_ref: Object | None = None
     hostname: str = ""
     host_network: bool = False
     volumes: list[Volume] = field(default_factory=list)
@@ -196,15 +254,18 @@ class PodSpec(_Object):
     resources: Resources = field(default_factory=Resources)
     overhead: dict[str, str] = field(default_factory=dict)
     scheduling_gates: list[object] = field(default_factory=list)
-    resource_claims: list[object] = field(default_factory=list)
+    resource_claims: list[PodResourceClaim] = field(default_factory=list)
     node_selector: dict[str, str] = field(default_factory=dict)
     tolerations: list[Toleration] = field(default_factory=list)
     affinity: Affinity = field(default_factory=Affinity)
     topology_spread_constraints: list[SpreadConstraint] = field(default_factory=list)
 
 
-class PodStatus(_Object):
+class PodStatus(Object):
     phase: str = ""
+    start_time: str = ""
+    nominated_node_name: str = ""
+    resource_claim_statuses: list[PodResourceClaim] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
     container_statuses: list[Container] = field(default_factory=list)
     init_container_statuses: list[Container] = field(default_factory=list)
@@ -219,6 +280,8 @@ class PodStatus(_Object):
 
 
 class Pod(Resource):
+    KIND = Kind("Pod", "v1", "pods")
+
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
 
@@ -233,65 +296,31 @@ class Pod(Resource):
         is_daemon = any(o.controller and o.kind == "DaemonSet" for o in own.owner_references)
         return is_daemon or "kubernetes.io/config.mirror" in own.annotations
 
-    @property
-    def path(self) -> str:
-        return f"/api/v1/namespaces/{self.metadata.namespace}/pods/{self.metadata.name}"
-
-    def __str__(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
-
-
-class ClaimSpec(_Object):
-    volume_name: str = ""
-    access_modes: list[str] = field(default_factory=list)
-
-
-class ClaimStatus(_Object):
-    phase: str = ""
-
-
-class VolumeClaim(Resource):
-    spec: ClaimSpec = field(default_factory=ClaimSpec)
-    status: ClaimStatus = field(default_factory=ClaimStatus)
-
-
-class VolumeAffinity(_Object):
-    required: NodeSelector | None = None
-
-
-class Reference(_Object):
-    namespace: str = ""
-    name: str = ""
-
-
-class VolumeSpec(_Object):
-    claim_ref: Reference | None = None
-    node_affinity: VolumeAffinity = field(default_factory=VolumeAffinity)
-
-
-class PersistentVolume(Resource):
-    spec: VolumeSpec = field(default_factory=VolumeSpec)
+    def condition(self, type: str) -> Condition | None:
+        return next((c for c in self.status.conditions if c.type == type), None)
 
 
 class PriorityClass(Resource):
+    KIND = Kind("PriorityClass", "scheduling.k8s.io/v1", "priorityclasses", is_namespaced=False)
+
     value: int = 0
     global_default: bool = False
 
 
-class Template(_Object):
+class Template(Object):
     metadata: Metadata = field(default_factory=Metadata)
     spec: PodSpec = field(default_factory=PodSpec)
 
 
-class Ordinals(_Object):
+class Ordinals(Object):
     start: int = 0
 
 
-class JobTemplate(_Object):
+class JobTemplate(Object):
     spec: "ControllerSpec"
 
 
-class ControllerSpec(_Object):
+class ControllerSpec(Object):
     """The fields of all the kinds that make pods from a template."""
 
     template: Template | None = None
@@ -309,13 +338,21 @@ class Controller(Resource):
     spec: ControllerSpec = field(default_factory=ControllerSpec)
 
 
-class AutoscalerSpec(_Object):
+class AutoscalerSpec(Object):
     scale_target_ref: Owner
     min_replicas: int = 1
 
 
 class Autoscaler(Resource):
     spec: AutoscalerSpec
+
+
+def seconds(timestamp: str) -> float | None:
+    """Since the epoch."""
+    try:
+        return datetime.fromisoformat(timestamp).timestamp()
+    except ValueError:
+        return None
 
 
 def convert(plain: object, kind: type[T]) -> T:

@@ -1,17 +1,20 @@
 """The workloads that a file of Kubernetes objects asks for: its pending pods, and its controllers' pods."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
-from moorage.formats.kubernetes import controllers, helm, selectors, validation
+from moorage.formats.kubernetes import controllers, groups, helm, selectors, validation
 from moorage.formats.kubernetes import objects as kube
+from moorage.formats.kubernetes.footprints import Footprint
 from moorage.formats.kubernetes.listing import NO_NAMESPACES, Listing, needs_namespace_labels
-from moorage.formats.kubernetes.translation import Footprint, Key
+from moorage.formats.kubernetes.objects import Key
+from moorage.formats.kubernetes.references import Unlisted
 from moorage.formats.text.document import file_error, file_warning
 from moorage.model import fields, limits
 from moorage.model.errors import InvalidInput
+from moorage.model.frozen import EMPTY
 from moorage.model.node import Node
 from moorage.model.workload import Workload, assemble, spec_of
 
@@ -26,6 +29,9 @@ class Request(NamedTuple):
     copies: int
     priority: int
     created: str
+    pod: kube.Pod
+    line: int | None
+    gang: Mapping[str, object] = EMPTY  # its fields, as in a workloads file
 
 
 class Unreadable(NamedTuple):
@@ -48,7 +54,7 @@ class PendingPods:
     ) -> None:
         self._file, self._nodes = file, nodes
         self._listings = [file] if cluster is None else [file, cluster]
-        self._translator = file.translator(*self._listings[1:])
+        self._translator, _ = file.translator(*self._listings[1:])
         self._running = cluster.bound if cluster else {}
         self._running_daemons = cluster.daemon_nodes if cluster else {}
         self._names: set[Key] = set()
@@ -68,6 +74,7 @@ class PendingPods:
                     self.requests += list(self._requests(kind, line, content))
             except InvalidInput as error:
                 self.unreadable.append(Unreadable(line, *key, helm.with_hint(str(error))))
+        self._form_gangs()
         if not (self.requests or self.unreadable or self._is_a_chart()):
             cause = "lists no pod that waits for a node, so there is nothing to place"
             raise file_error(file.name, None, cause)
@@ -102,12 +109,74 @@ class PendingPods:
             priority = self._priority(line, pod)
             spec = _with_name_as_pin(structs.replace(spec, priority=priority))
             pod = structs.replace(pod, spec=spec)
+            self._translator.unjudged.clear()
             workload = self._translator.pending(own.name, pod, Footprint.of(pod))
             self._warn_of_what_is_not_listed(line, pod)
             is_daemon = kind == "DaemonSet"
             for copy in self._daemons(line, own.namespace, workload) if is_daemon else [workload]:
                 named = copy.named(self._free_name(kind, own.namespace, copy.name, copies))
-                yield Request(named, copies, priority, own.creation_timestamp)
+                yield Request(named, copies, priority, own.creation_timestamp, pod, line)
+
+    def _form_gangs(self) -> None:
+        by_group: dict[groups.GroupKey | None, list[Request]] = {}
+        for request in self.requests:
+            by_group.setdefault(groups.group_of(request.pod), []).append(request)
+        self.requests = by_group.pop(None, [])
+        for key, requests in by_group.items():
+            assert key is not None
+            try:
+                self.requests += self._as_a_gang(key, [one for r in requests for one in _singly(r)])
+            except InvalidInput as error:
+                if (
+                    isinstance(error, Unlisted)
+                    and error.kind in self._translator.references.unlisted
+                ):
+                    cause = f"{requests[0].pod} {error}. Its group's pods are placed one by one"
+                    file_warning(self._file.name, requests[0].line, cause)
+                    self.requests += requests
+                else:
+                    self.unreadable += (
+                        Unreadable(r.line, key.namespace, r.workload.name, str(error))
+                        for r in requests
+                    )
+
+    def _as_a_gang(self, key: groups.GroupKey, requests: list[Request]) -> list[Request]:
+        """As in the cluster, the pods of a group that has begun join it singly, in its domain."""
+        references, cluster = self._translator.references, self._listings[-1]
+        rule = groups.rule_of(key, [request.pod for request in requests], references)
+        if node := cluster.nodes.get(cluster.group_nodes.get(key, "")):
+            domain = rule.domain_of(node.metadata.labels)
+            return [r._replace(workload=groups.confined(r.workload, domain)) for r in requests]
+        by_pod = {id(request.pod): request for request in requests}
+        pods = groups.first_members(
+            key, rule, [r.pod for r in requests], cluster.succeeded.get(key, ())
+        )
+        members = [by_pod.pop(id(pod)) for pod in pods]
+        if key.api == "lws":
+            worker, leader = groups.future_worker(pods[0], references), members[0]
+            for index in range(len(members), rule.size):
+                name = self._free_name(
+                    "worker", key.namespace, f"{leader.workload.name}-{index}", 1
+                )
+                workload = self._translator.pending(name, worker, Footprint.of(worker))
+                members.append(leader._replace(workload=workload))
+        labels = {label for node in self._nodes or () for label in node.labels}
+        if rule.within and self._nodes is not None and rule.within not in labels:
+            raise InvalidInput(f"needs its group in one {rule.within}, and no node has that label")
+        topology = {
+            "within": rule.within,
+            "near": [label for label in rule.near if label in labels],
+        }
+        gang = {"gang": key.name} | {name: value for name, value in topology.items() if value}
+        first = min(members, key=_order)
+        life = spec_of(first.workload).life
+        return [
+            first._replace(
+                workload=assemble(r.workload.name, structs.replace(spec_of(r.workload), life=life)),
+                gang=gang,
+            )
+            for r in members
+        ] + list(by_pod.values())
 
     def _priority(self, line: int | None, pod: kube.Pod) -> int:
         if pod.spec.priority is not None:
@@ -125,21 +194,15 @@ class PendingPods:
         rules = pod.spec.affinity
         terms = (*rules.pod_affinity.required, *rules.pod_anti_affinity.required)
         picks = (selectors.of_labels(t.namespace_selector) for t in terms if t.namespace_selector)
-        lists_namespaces = any(listing.namespaces for listing in self._listings)
+        lists_namespaces = any(listing.lists(kube.Namespace) for listing in self._listings)
         if not lists_namespaces and any(map(needs_namespace_labels, picks)):
             file_warning(self._file.name, line, f"{pod} {NO_NAMESPACES}")
-        for volume in pod.spec.volumes:
-            # Only a StatefulSet's own claims, which are named after the pod, are sure to be made.
-            name = volume.persistent_volume_claim and volume.persistent_volume_claim.claim_name
-            if not name or name == f"{volume.name}-{pod.metadata.name}":
-                continue
-            claim = self._translator.claims.get((pod.metadata.namespace, name))
-            bound_to = claim.spec.volume_name if claim else ""
-            if claim is None or (
-                bound_to and ("default", bound_to) not in self._translator.volumes
-            ):
-                cause = "is not listed with its volume, so any node will do; list pvc,pv too"
-                file_warning(self._file.name, line, f"the claim {name} of {pod} {cause}")
+        # A manifest's own claims, which are named after its pod, are sure to be made.
+        name, volumes = pod.metadata.name, () if pod.metadata.uid else pod.spec.volumes
+        own = {f"{name}-{v.name}" if v.ephemeral else f"{v.name}-{name}" for v in volumes}
+        for error in self._translator.unjudged:
+            if isinstance(error, Unlisted) and error.name not in own:
+                file_warning(self._file.name, line, f"{pod} {error}. Any node is taken to do")
 
     def _daemons(self, line: int | None, namespace: str, daemon: Workload) -> list[Workload]:
         if self._nodes is None:
@@ -171,6 +234,20 @@ class PendingPods:
                 self._file.name, None, f"is over the limit of {limits.WORKLOADS:,} pods"
             )
         return name
+
+
+def _singly(request: Request) -> list[Request]:
+    if request.copies == 1:
+        return [request]
+    workload, numbers = request.workload, range(1, request.copies + 1)
+    return [
+        request._replace(
+            workload=workload.named(f"{workload.name}-{n}"),
+            copies=1,
+            pod=structs.replace(request.pod),
+        )
+        for n in numbers
+    ]
 
 
 def _order(request: Request) -> tuple[int, str, bool, bool]:

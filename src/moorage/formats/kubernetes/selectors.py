@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from moorage.formats.kubernetes import objects as kube
+from moorage.formats.kubernetes.storage_objects import PersistentVolume
 from moorage.model import fields, pod_labels
 from moorage.model.errors import InvalidInput
 from moorage.model.selectors import (
@@ -100,7 +101,15 @@ def of_node_term(term: kube.NodeSelectorTerm, by_name: NameRule) -> Selector:
     return of_labels(kube.LabelSelector({}, expressions)) if expressions else NOTHING
 
 
-def of_volume(volume: kube.PersistentVolume, by_name: NameRule) -> Selector:
+def named(node: str) -> kube.NodeSelectorTerm:
+    return kube.NodeSelectorTerm([], [kube.Expression("metadata.name", "In", [node])])
+
+
+def of_node(node: str, by_name: NameRule) -> Selector:
+    return of_node_term(named(node), by_name)
+
+
+def of_volume(volume: PersistentVolume, by_name: NameRule) -> Selector:
     """The nodes that can mount it, as kube-scheduler's VolumeBinding and VolumeZone have it."""
     labels = volume.metadata.labels
     zones = tuple(_in_zone(key, labels[key].split("__")) for key in _ZONE_LABELS if key in labels)

@@ -4,33 +4,42 @@ What our model has no field for becomes a label that no real one can equal. A ho
 label and an anti-affinity to that label.
 
 Every scheduling rule is in `Translator`. Its two subclasses only say how things are named, and what
-to do about a volume that is not bound.
+to do about a volume that cannot be used.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import and_
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 
+from moorage.formats.kubernetes import (
+    budgets,
+    groups,
+    resources,
+    selectors,
+    volumes,
+)
+from moorage.formats.kubernetes import device_objects as dra
 from moorage.formats.kubernetes import objects as kube
-from moorage.formats.kubernetes import resources, selectors
+from moorage.formats.kubernetes import storage_objects as storage
+from moorage.formats.kubernetes.devices import Devices
+from moorage.formats.kubernetes.footprints import Footprint, PodTerm, pod_term
+from moorage.formats.kubernetes.references import References
+from moorage.formats.kubernetes.resource_claims import ResourceClaims
 from moorage.formats.kubernetes.selectors import NOTHING, requiring
+from moorage.formats.kubernetes.volumes import VolumeNeeds, Volumes
 from moorage.model import fields, limits, pod_labels, quantities
+from moorage.model.claims import Item, Kind
 from moorage.model.errors import InvalidInput
 from moorage.model.frozen import FrozenMap
-from moorage.model.life import Life
-from moorage.model.node import Node, Status
-from moorage.model.quantities import Amounts
-from moorage.model.records import State
+from moorage.model.node import Status
+from moorage.model.quantities import DEVICE, Amounts
 from moorage.model.rules import ScopedSpread
 from moorage.model.selectors import (
     EVERYTHING,
-    CrossTenantSelector,
-    Labels,
     Requirement,
     Selector,
     label_key,
@@ -38,93 +47,61 @@ from moorage.model.selectors import (
 from moorage.model.taints import Toleration
 from moorage.model.workload import Workload, WorkloadSpec, assemble, spec_of
 
-Key = tuple[str, str]  # a namespace and a name; what has no namespace is under "default"
 Namespaces = tuple[str, ...] | None  # None is all of them
 
 NAME, CLUSTER = "@name", "@cluster"
-HOSTNAME, GPU_VENDOR = "kubernetes.io/hostname", "gpu_vendor"
+HOSTNAME, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
+REFERENCED = (kube.Namespace, *storage.TYPES, *dra.TYPES, *groups.TYPES, budgets.Budget)
 
 _STATUS: dict[str, Status] = {"True": "ready", "False": "down"}
-_NOT_READY_TAINTS = {"down": "not-ready", "unresponsive": "unreachable"}
+_SPREAD_BY_DEFAULT = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
+_LABELS_OF_ONE_POD = (
+    "statefulset.kubernetes.io/pod-name",
+    "apps.kubernetes.io/pod-index",
+    "controller-revision-hash",
+)
 
 
-class PodTerm(Struct, frozen=True, gc=False):
-    """A required affinity or anti-affinity term, with its namespaces not yet looked up."""
-
-    pods: Selector
-    topology: str
-    namespaces: tuple[str, ...]
-    namespace_selector: Selector | None
+class Stock(NamedTuple):
+    kind: Kind
+    source: Hashable
+    items: Sequence[Item]
 
 
-class Footprint(Struct, frozen=True, gc=False, cache_hash=True):
-    """All of a pod that bears on other pods. Replicas have equal ones, so one copy can serve them all."""
-
-    namespace: str
-    request: Amounts
-    labels: Labels
-    anti_affinity: tuple[PodTerm, ...]
-    host_ports: tuple[tuple[str, str], ...]  # "TCP/80", and the address or "" for all
-    claims: tuple[str, ...]
-    is_per_node: bool
-
-    @classmethod
-    def of(cls, pod: kube.Pod) -> "Footprint":
-        return cls(
-            pod.metadata.namespace,
-            resources.amounts(resources.pod_request(pod)),
-            FrozenMap(pod.metadata.labels),
-            tuple(_pod_term(pod, term) for term in pod.spec.affinity.pod_anti_affinity.required),
-            tuple(_host_ports(pod.spec)),
-            tuple(name for name, _ in _claim_names(pod)),
-            pod.is_per_node,
-        )
-
-
-def constraints_of(pod: kube.Pod) -> bytes:
-    """What limits the nodes that could take over a bound pod, beside its footprint.
-
-    It is an encoded `PodSpec`, which is small and hashable, so that replicas can share one copy.
-    """
-    spec, rules = pod.spec, pod.spec.affinity
-    if pod.is_per_node:  # each names its own node, so no two would share
-        return msgspec.json.encode(kube.PodSpec())
-    return msgspec.json.encode(
-        kube.PodSpec(
-            node_selector=spec.node_selector,
-            tolerations=spec.tolerations,
-            affinity=kube.Affinity(
-                kube.NodeAffinity(rules.node_affinity.required), rules.pod_affinity
-            ),
-            topology_spread_constraints=spec.topology_spread_constraints,
-            resource_claims=spec.resource_claims,
-        )
-    )
-
-
-def state_of_bound(pod: kube.Pod) -> State:
-    """A terminating pod keeps its room, but no spread counts it."""
-    if pod.metadata.deletion_timestamp:
-        return "stopping"
-    return "reserved" if pod.status.phase == "Pending" else "running"
-
-
-@dataclass
 class Translator:
     """Its methods raise `InvalidInput` for an object that is malformed or cannot be judged."""
 
-    namespaces: Mapping[Key, kube.Resource]
-    claims: Mapping[Key, kube.VolumeClaim]
-    volumes: Mapping[Key, kube.PersistentVolume]
+    def __init__(self) -> None:
+        self.references = references = References()
+        self.volumes, self.devices = Volumes(references, self._by_name), Devices(self._by_name)
+        self.resource_claims = ResourceClaims(references, self.devices, self._by_name)
 
-    def bound(self, name: str, footprint: Footprint) -> Workload:
-        return Workload(name, **self._footprint_fields(footprint))
+    def put(self, old: kube.Resource | None, new: kube.Resource | None) -> list[Stock]:
+        """Take a change of an object of the `REFERENCED` types. Returns what that changes of the items."""
+        if new is not None:
+            self.references.put(new)
+        elif old is not None:
+            self.references.remove(old)
+        if isinstance(old, dra.ResourceSlice | None) and isinstance(new, dra.ResourceSlice | None):
+            return [Stock("device", *own) for own in self.devices.restock(old, new)]
+        return [Stock("volume", *own) for own in self.volumes.restock(old, new)]
+
+    def bound(self, name: str, footprint: Footprint, uid: str) -> Workload:
+        namespace = footprint.namespace
+        devices = self.resource_claims.of_bound(namespace, footprint.resource_claims, uid)
+        workload = Workload(name, **self._footprint_fields(footprint, devices.gpu))
+        if not (devices.claims or footprint.volume_claims):
+            return workload
+        attachments = self.volumes.attachments(namespace, footprint.volume_claims)
+        spec = structs.replace(spec_of(workload), claims=devices.claims, attachments=attachments)
+        return assemble(name, spec)
 
     def pending(self, name: str, pod: kube.Pod, footprint: Footprint) -> Workload:
         spec, namespace = pod.spec, pod.metadata.namespace
-        if spec.resource_claims:
-            raise InvalidInput("has resource claims, which this scheduler cannot allocate")
-        given = self._footprint_fields(footprint)
+        groups.check(pod)
+        devices = self.resource_claims.of_pending(pod)
+        volumes = sorted(self._volume_needs(pod), key=lambda needs: needs.size)
+        given = self._footprint_fields(footprint, devices.gpu)
         nodes = selectors.of_labels(kube.LabelSelector(spec.node_selector))
         nodes &= selectors.of_node_terms(spec.affinity.node_affinity.required, self._by_name)
         given["anti_affinity"] += [
@@ -134,10 +111,11 @@ class Translator:
                 ),
                 "topology": CLUSTER,
             }
-            for claim in footprint.claims
+            for claim in footprint.volume_claims
             if self._is_for_one_pod(namespace, claim)
         ]
-        given["selector"] = reduce(and_, self._volume_selectors(pod), nodes)
+        given["selector"] = reduce(and_, (needs.nodes for needs in volumes), nodes)
+        soft = [rule for rule in spec.topology_spread_constraints if rule.is_soft]
         workload = Workload(
             name,
             **given,
@@ -149,13 +127,22 @@ class Translator:
                     "weight": term.weight,
                 }
                 for term in spec.affinity.node_affinity.preferred
-            ],
+            ]
+            + [{"selector": requiring(label_key(rule.topology_key), "exists")} for rule in soft],
+            soft_spread=self._soft_spreads(pod, soft)
+            or self._default_spreads(pod, has_gpus=bool(devices.gpu or "gpu" in footprint.request)),
         )
         plain = spec_of(workload)
-        spread = tuple(self._spreads(pod, nodes, plain.tolerations))
-        return assemble(name, self._finish(structs.replace(plain, spread=spread), pod, footprint))
+        whole = structs.replace(
+            plain,
+            spread=tuple(self._spreads(pod, nodes, plain.tolerations)),
+            claims=(*(needs.claim for needs in volumes if needs.claim), *devices.claims),
+            attachments=self.volumes.attachments(namespace, footprint.volume_claims),
+        )
+        return assemble(name, self._finish(whole, pod, footprint))
 
-    def _footprint_fields(self, footprint: Footprint) -> dict[str, Any]:
+    def _footprint_fields(self, footprint: Footprint, gpu: int) -> dict[str, Any]:
+        """`gpu` is what its resource claims add."""
         namespace, labels = footprint.namespace, dict(footprint.labels)
         terms: list[tuple[Selector, str | None]] = [
             (self._within(term.pods, namespace, self._namespaces_of(term)), term.topology)
@@ -168,16 +155,26 @@ class Translator:
             own = f"{any_address}/{address}" if address else any_address
             labels |= {any_address: "used", own: "used"}
             terms.append((self._within(requiring(own, "exists"), namespace, None), None))
-        labels |= {_claim_label(claim): "used" for claim in footprint.claims}
+        labels |= {_claim_label(claim): "used" for claim in footprint.volume_claims}
         anti_affinity = [
             {"selector": pods, "topology": topology} for pods, topology in terms if pods != NOTHING
         ]
-        request = quantities.write_fields(footprint.request)
-        return request | {"labels": labels, "anti_affinity": anti_affinity}
+        request = footprint.request
+        if gpu >= DEVICE or (gpu and "gpu" not in request):
+            request = FrozenMap(request, gpu=request.get("gpu", 0) + gpu)
+        given: dict[str, Any] = {"labels": labels, "anti_affinity": anti_affinity}
+        for term, weight in footprint.preferred:
+            pods = self._within(term.pods, namespace, self._namespaces_of(term))
+            rule = {"selector": pods, "topology": term.topology, "weight": abs(weight)}
+            if NOTHING not in (term.pods, pods):
+                given.setdefault(
+                    "soft_affinity" if weight > 0 else "soft_anti_affinity", []
+                ).append(rule)
+        return quantities.write_fields(request) | given
 
     def _affinity(self, pod: kube.Pod) -> list[dict[str, Any]]:
         """Another pod counts only if it matches every one of the terms."""
-        terms = [_pod_term(pod, term) for term in pod.spec.affinity.pod_affinity.required]
+        terms = [pod_term(pod, term) for term in pod.spec.affinity.pod_affinity.required]
         if not terms:
             return []
         named = [set(names) for names in map(self._namespaces_of, terms) if names is not None]
@@ -192,7 +189,7 @@ class Translator:
         self, pod: kube.Pod, nodes: Selector, tolerations: tuple[Toleration, ...]
     ) -> Iterator[ScopedSpread]:
         constraints, namespace = pod.spec.topology_spread_constraints, pod.metadata.namespace
-        hard = [rule for rule in constraints if rule.when_unsatisfiable != "ScheduleAnyway"]
+        hard = [rule for rule in constraints if not rule.is_soft]
         labelled = Selector.of(Requirement(rule.topology_key, "exists") for rule in hard)
         for rule in hard:
             pods = selectors.of_pods(rule, pod.metadata.labels)
@@ -208,12 +205,39 @@ class Translator:
                 min_domains=fields.field("minDomains", fields.whole, rule.min_domains, 1, 2**31),
             )
 
+    def _soft_spreads(
+        self, pod: kube.Pod, rules: Sequence[kube.SpreadConstraint]
+    ) -> list[dict[str, Any]]:
+        namespace = pod.metadata.namespace
+        return [
+            {
+                "selector": self._within(pods, namespace, (namespace,)),
+                "topology": rule.topology_key,
+                "max_skew": min(rule.max_skew, limits.WORKLOADS),
+            }
+            for rule in rules
+            if (pods := selectors.of_pods(rule, pod.metadata.labels)) not in (NOTHING, EVERYTHING)
+        ]
+
+    def _default_spreads(self, pod: kube.Pod, *, has_gpus: bool) -> list[dict[str, Any]] | None:
+        """A controller's replicas keep apart, unless they ask for GPUs, which that would strand."""
+        own = pod.metadata
+        is_replica = any(
+            o.controller and o.kind in _SPREAD_BY_DEFAULT for o in own.owner_references
+        )
+        if not is_replica or has_gpus or pod.spec.topology_spread_constraints:
+            return None
+        common = {key: value for key, value in own.labels.items() if key not in _LABELS_OF_ONE_POD}
+        peers = selectors.of_labels(kube.LabelSelector(common))
+        within = self._within(peers, own.namespace, (own.namespace,))
+        return [{"selector": within}, {"selector": within, "topology": ZONE}] if common else None
+
     def _namespaces_of(self, term: PodTerm) -> Namespaces:
         if term.namespace_selector is None:
             return term.namespaces
         if term.namespace_selector == EVERYTHING:
             return None
-        known = (namespace.metadata for namespace in self.namespaces.values())
+        known = (namespace.metadata for namespace in self.references.all(kube.Namespace))
         picked = (own.name for own in known if term.namespace_selector.matches(own.labels))
         return tuple(sorted({*term.namespaces, *picked}))
 
@@ -222,35 +246,32 @@ class Translator:
         return NOTHING if namespaces == () else self._in_namespaces(pods, own, namespaces)
 
     def _is_for_one_pod(self, namespace: str, name: str) -> bool:
-        claim = self.claims.get((namespace, name))
+        claim = self.references.get(storage.VolumeClaim, name, namespace)
         return claim is not None and "ReadWriteOncePod" in claim.spec.access_modes
 
-    def _volume_selectors(self, pod: kube.Pod) -> Iterator[Selector]:
+    def _volume_needs(self, pod: kube.Pod) -> Iterator[VolumeNeeds]:
         if any(volume.is_inline_disk for volume in pod.spec.volumes):
-            self._unknown_volume("has an inline cloud, iSCSI or RBD disk; use a claim")
-        for name, is_ephemeral in _claim_names(pod):
-            claim = self.claims.get((pod.metadata.namespace, name))
-            if claim is None or claim.metadata.deletion_timestamp:
-                self._unknown_volume(f"needs the claim {name}, which is missing or being deleted")
-                continue
-            owners = [owner.uid for owner in claim.metadata.owner_references]
-            if is_ephemeral and pod.metadata.uid not in owners:
-                self._unknown_volume(f"needs the claim {name}, which was made for another pod")
-            elif volume := self._volume_of(claim):
-                yield selectors.of_volume(volume, self._by_name)
-            else:
-                self._unknown_volume(
-                    f"needs the claim {name}, which is unbound; this scheduler binds no volumes"
-                )
+            cause = "has an inline cloud, iSCSI or RBD disk; use a claim"
+            self._unusable_volume(pod, InvalidInput(cause))
+        for name, is_ephemeral in dict(volumes.claim_names(pod)).items():
+            try:
+                yield self.volumes.needs(pod, name, is_ephemeral=is_ephemeral)
+            except InvalidInput as error:
+                self._unusable_volume(pod, error)
 
-    def _volume_of(self, claim: kube.VolumeClaim) -> kube.PersistentVolume | None:
-        volume, own = self.volumes.get(("default", claim.spec.volume_name)), claim.metadata
-        is_bound = (
-            claim.status.phase == "Bound"
-            or "pv.kubernetes.io/bind-completed" in own.annotations
-            or (volume and volume.spec.claim_ref == kube.Reference(own.namespace, own.name))
-        )
-        return volume if is_bound else None
+    def _node_fields(self, node: kube.Node, room: Amounts) -> tuple[dict[str, Any], dict[str, str]]:
+        """With its labels apart."""
+        name, amounts = node.metadata.name, {r: n for r, n in room.items() if r != "pods"}
+        if claimed := self.devices.gpus[name]:
+            amounts["gpu"] = amounts.get("gpu", 0) + claimed * DEVICE
+        described = {
+            "name": name,
+            **quantities.write_fields(FrozenMap(amounts)),
+            "gpu_memory": _gpu_memory(node.metadata.labels),
+            "max_workloads": room.get("pods"),
+            "taints": msgspec.to_builtins(node.spec.taints),
+        }
+        return described, node.metadata.labels | self.volumes.attach_limits(name)
 
     def _in_namespaces(self, pods: Selector, own: str, namespaces: Namespaces) -> Selector:
         raise NotImplementedError
@@ -258,136 +279,19 @@ class Translator:
     def _by_name(self, rule: kube.Expression) -> kube.Expression:
         raise NotImplementedError
 
-    def _unknown_volume(self, cause: str) -> None:
+    def _unusable_volume(self, pod: kube.Pod, error: InvalidInput) -> None:
         raise NotImplementedError
 
     def _finish(self, spec: WorkloadSpec, pod: kube.Pod, footprint: Footprint) -> WorkloadSpec:
         raise NotImplementedError
 
 
-class LiveTranslator(Translator):
-    """For the scheduler's own fleet, which no user sees. It has no tenants, and its pods wait."""
-
-    def node(self, node: kube.Node) -> Node:
-        """A cordon and ill health are taints, as in Kubernetes, so that a pod can tolerate them."""
-        described = _node_fields(node, _allocatable(node))
-        marks = _NOT_READY_TAINTS.get(_status(node)), node.spec.unschedulable and "unschedulable"
-        described["taints"] += [f"node.kubernetes.io/{mark}" for mark in marks if mark]
-        labels = node.metadata.labels | {NAME: node.metadata.name, CLUSTER: "one"}
-        return Node(**described, labels=labels)
-
-    def _footprint_fields(self, footprint: Footprint) -> dict[str, Any]:
-        given = super()._footprint_fields(footprint)
-        given["labels"][pod_labels.NAMESPACE] = footprint.namespace
-        return given
-
-    def _in_namespaces(self, pods: Selector, own: str, namespaces: Namespaces) -> Selector:
-        if namespaces is None:
-            return pods
-        return pods & requiring(pod_labels.NAMESPACE, "in", *namespaces)
-
-    def _by_name(self, rule: kube.Expression) -> kube.Expression:
-        return structs.replace(rule, key=NAME)
-
-    def _unknown_volume(self, cause: str) -> None:
-        raise InvalidInput(cause)
-
-    def _finish(self, spec: WorkloadSpec, pod: kube.Pod, footprint: Footprint) -> WorkloadSpec:
-        return structs.replace(spec, life=Life(wait=True, priority=pod.spec.priority or 0))
-
-
-@dataclass
-class FileTranslator(Translator):
-    """For a fleet that users also ask about in our own terms, save, and import into a server.
-
-    A namespace is a tenant, and a GPU is plain `gpu` on a node with the label `gpu_vendor`.
-    """
-
-    hostnames: Mapping[str, str] = field(default_factory=dict)  # by node name
-
-    def node(self, node: kube.Node, *, needs_cluster_label: bool) -> Node:
-        room, labels = _allocatable(node), dict(node.metadata.labels)
-        if product := labels.get("nvidia.com/gpu.product"):
-            labels.setdefault("gpu_model", product)
-        if len(vendors := _gpu_vendors(room)) == 1:
-            labels.setdefault(GPU_VENDOR, vendors.pop())
-        if needs_cluster_label:
-            labels[CLUSTER] = "one"
-        described = _node_fields(node, resources.without_vendors(room))
-        return Node(**described, labels=labels, status=_status(node), listing="kubernetes")
-
-    def constrained(self, name: str, footprint: Footprint, constraints: bytes) -> Workload | None:
-        """A bound pod with the rules that its replacement would have, for plans.
-
-        None if it has resource claims, since no other node can be said to have its devices.
-        """
-        spec = msgspec.json.decode(constraints, type=kube.PodSpec)
-        if spec.resource_claims:
-            return None
-        spec.volumes = [kube.Volume("", kube.ClaimReference(claim)) for claim in footprint.claims]
-        own = kube.Metadata(name, namespace=footprint.namespace, labels=dict(footprint.labels))
-        return self.pending(name, kube.Pod(own, spec), footprint)
-
-    def _footprint_fields(self, footprint: Footprint) -> dict[str, Any]:
-        namespace = footprint.namespace
-        # Unlike the scheduler, a file has all its claims at the start, so the others need no label.
-        claims = tuple(name for name in footprint.claims if self._is_for_one_pod(namespace, name))
-        request = resources.without_vendors(footprint.request)
-        given = super()._footprint_fields(
-            structs.replace(footprint, request=request, claims=claims)
-        )
-        if footprint.is_per_node:
-            given["labels"][pod_labels.PER_NODE] = "true"
-        return given | {"tenant": namespace}
-
-    def _in_namespaces(self, pods: Selector, own: str, namespaces: Namespaces) -> Selector:
-        if namespaces == (own,):
-            return pods
-        includes_own = namespaces is None or own in namespaces
-        return CrossTenantSelector(pods.requirements, tenants=namespaces, includes_own=includes_own)
-
-    def _by_name(self, rule: kube.Expression) -> kube.Expression:
-        hostnames = [self.hostnames.get(name, name) for name in rule.values]
-        return kube.Expression(HOSTNAME, rule.operator, hostnames)
-
-    def _unknown_volume(self, cause: str) -> None:
-        """A chart's volumes are made when it is installed, wherever its pods go."""
-
-    def _finish(self, spec: WorkloadSpec, pod: kube.Pod, footprint: Footprint) -> WorkloadSpec:
-        selector = spec.selector
-        if vendors := _gpu_vendors(footprint.request):
-            # Ruling the others out lets a pod use the GPUs of a fleet file that names no vendor.
-            others = set(resources.GPU_VENDORS.values()) - vendors
-            selector &= requiring(GPU_VENDOR, "notin", *others) if others else NOTHING
-        priority = max(-limits.PRIORITY, min(pod.spec.priority or 0, limits.PRIORITY))
-        return structs.replace(
-            spec,
-            selector=selector,
-            node=fields.optional("nodeName", fields.name, pod.spec.node_name or None),
-            life=Life(priority=priority),
-        )
-
-
-def _allocatable(node: kube.Node) -> Amounts:
+def allocatable(node: kube.Node) -> Amounts:
     return resources.amounts(resources.allocatable(node))
 
 
-def _status(node: kube.Node) -> Status:
+def status_of(node: kube.Node) -> Status:
     return _STATUS.get(node.readiness, "unresponsive")
-
-
-def _gpu_vendors(amounts: Amounts) -> set[str]:
-    return {vendor for resource, vendor in resources.GPU_VENDORS.items() if amounts.get(resource)}
-
-
-def _node_fields(node: kube.Node, room: Amounts) -> dict[str, Any]:
-    return {
-        "name": node.metadata.name,
-        **quantities.write_fields(FrozenMap({r: n for r, n in room.items() if r != "pods"})),
-        "gpu_memory": _gpu_memory(node.metadata.labels),
-        "max_workloads": room.get("pods"),
-        "taints": msgspec.to_builtins(node.spec.taints),
-    }
 
 
 def _gpu_memory(labels: Mapping[str, str]) -> str | None:
@@ -397,31 +301,6 @@ def _gpu_memory(labels: Mapping[str, str]) -> str | None:
         return None
     slices = fields.whole(replicas, 0, 10**6) if replicas.isdecimal() else 1
     return f"{fields.whole(mib, 0, 10**9) // max(slices, 1)}Mi"
-
-
-def _pod_term(pod: kube.Pod, term: kube.PodAffinityTerm) -> PodTerm:
-    among = selectors.of_labels(term.namespace_selector) if term.namespace_selector else None
-    names = term.namespaces or ([] if among else [pod.metadata.namespace])
-    pods = selectors.of_pods(term, pod.metadata.labels)
-    return PodTerm(pods, term.topology_key, tuple(sorted(set(names))), among)
-
-
-def _host_ports(spec: kube.PodSpec) -> Iterator[tuple[str, str]]:
-    sidecars = (init for init in spec.init_containers if init.restart_policy == "Always")
-    for container in (*sidecars, *spec.containers):
-        for port in container.ports:
-            if number := port.host_port or (spec.host_network and port.container_port):
-                address = "" if port.host_ip == "0.0.0.0" else port.host_ip
-                yield f"{port.protocol or 'TCP'}/{number}", address
-
-
-def _claim_names(pod: kube.Pod) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is ephemeral: made for this pod, and named after it."""
-    for volume in pod.spec.volumes:
-        if volume.persistent_volume_claim:
-            yield volume.persistent_volume_claim.claim_name, False
-        elif volume.ephemeral:
-            yield f"{pod.metadata.name}-{volume.name}", True
 
 
 def _claim_label(name: str) -> str:

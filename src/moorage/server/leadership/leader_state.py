@@ -17,8 +17,8 @@ from moorage.server.leadership import history, idempotency, loading, rows, token
 from moorage.server.leadership.feed import EventFeed
 from moorage.server.leadership.health_log import HealthLog
 from moorage.server.settings import Settings
-from moorage.server.tenant_metrics import TenantMetrics
 from moorage.store.base import Batch, Row, Snapshot, Store
+from moorage.tenant_metrics import TenantMetrics
 
 # After this long with no commit, as when the process was frozen, another server may lead.
 LEASE_VALID_SECONDS = 2.0
