@@ -8,6 +8,7 @@ from moorage import Fleet
 from moorage.formats.kubernetes import objects as kube
 from moorage.formats.kubernetes.live_translation import LiveTranslator
 from moorage.formats.kubernetes.translation import REFERENCED
+from moorage.kube import claim_writes
 from moorage.kube.cluster_cache import ClusterCache
 from moorage.kube.explaining import SEPARATOR, Explainer
 from moorage.kube.pending_pods import PendingPods
@@ -112,6 +113,9 @@ class InMemory:
         found, bookings, self.bookings = {}, self.bookings, []
         for booking in bookings:
             self.catch_up()
+            for uid, placement in booking.placements.items():
+                if not self.pending.obstacle(booking, uid):
+                    self._write_claims(uid, placement)
             is_lost = any(self.pending.obstacle(booking, uid) for uid in booking.placements)
             for uid, placement in booking.placements.items():
                 found[uid] = None if is_lost else placement.node
@@ -122,11 +126,31 @@ class InMemory:
             )
         return found
 
+    def _write_claims(self, uid, placement):
+        translator, pod = self.cache.translator, self.cache.pods[uid]
+        while write := claim_writes.next_write(translator, pod, placement):
+            self.patch(write.item.metadata.name, write.body, write.item.KIND.name)
+            self.catch_up()
+
+    def end(self, *names):
+        """Removes pods, and frees their resource claims as the controller manager does."""
+        self.remove(*names)
+        for (kind, name), claim in list(self.objects.items()):
+            consumers = claim.get("status", {}).get("reservedFor", ())
+            if (left := [own for own in consumers if own["uid"] not in names]) != list(consumers):
+                freed = {} if left else {"allocation": None}
+                self.patch(name, {"status": {"reservedFor": left} | freed}, kind)
+
+    def devices(self, claim):
+        allocation = self.objects["ResourceClaim", claim]["status"]["allocation"]
+        return [result["device"] for result in allocation["devices"]["results"]]
+
     def evict(self, pods):
         mark = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}
         ending = {"metadata": {"deletionTimestamp": "later"}, "status": {"conditions": [mark]}}
         for pod in pods:
-            self.patch(pod.metadata.name, ending)
+            if ("Pod", pod.metadata.name) in self.objects:
+                self.patch(pod.metadata.name, ending)
 
     def evictions(self, seconds=0):
         """Schedules and evicts. The victims stay until they are removed."""

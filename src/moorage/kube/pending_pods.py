@@ -18,10 +18,11 @@ from moorage.fleet.workloads import placing
 from moorage.formats.kubernetes import groups
 from moorage.formats.kubernetes import objects as kube
 from moorage.formats.kubernetes.groups import GroupKey
+from moorage.formats.kubernetes.resource_claims import with_gpu
 from moorage.kube.cluster_cache import ClusterCache
 from moorage.kube.submitter import Submitter
 from moorage.model.errors import InvalidInput
-from moorage.model.records import Placement
+from moorage.model.records import Placement, spec_in
 
 SUBMITTED_AT_ONCE = 100  # in one call of `schedule`, so that the lease is renewed between calls
 
@@ -190,6 +191,8 @@ class PendingPods:
         if uid in booking.changed or self._placements.is_stale(placement, booking.as_of):
             if isinstance(workload := self.submitter.translate(pod), InvalidInput):
                 return f"{pod.metadata.name} {workload}"
+            # Which of a claim's pods is charged for its GPUs may have changed, and is no matter here.
+            workload = with_gpu(workload, spec_in(placement).request.get("gpu", 0))
             if not placing.still_fits(self._placements.state, placement, workload):
                 return f"{pod.metadata.name} no longer fits {placement.node}"
         return None

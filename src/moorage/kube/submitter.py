@@ -16,6 +16,7 @@ from moorage.fleet.workloads import placing
 from moorage.formats.kubernetes import groups
 from moorage.formats.kubernetes import objects as kube
 from moorage.formats.kubernetes.footprints import Footprint
+from moorage.formats.kubernetes.resource_claims import charged_once
 from moorage.kube.bound_pods import bound_at
 from moorage.kube.cluster_cache import ClusterCache
 from moorage.kube.pod_groups import Group
@@ -126,7 +127,7 @@ class Submitter:
             pod = next(pod for pod in waiting if pod.metadata.uid not in ready)
             cause = f"{pod.metadata.name} {workloads[pod.metadata.uid]}"
             raise InvalidInput(f"waits for its group {group.key.name}, in which {cause}") from None
-        members = [ready[pod.metadata.uid] for pod in pods]
+        members = list(charged_once(ready[pod.metadata.uid] for pod in pods))
         placeholders = self._placeholders_for(group, pods[0], rule.size - len(members))
         gang = Gang("new", members + placeholders, rule.within, rule.near, stop_together=False)
         first = self._placements.get(members[0].name)

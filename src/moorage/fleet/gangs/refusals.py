@@ -77,6 +77,8 @@ def _refusal_within(state: FleetState, job: Job, label: str, gave_up: bool) -> R
         message = f"no {label} has room for all {len(job.members):,} of its members {quota}"
     elif shortfalls[shape] >= 0:
         message = f"no {label} has room for all {len(job.members):,} of its members together"
+    elif not category.codes.any():
+        message = f"{needs}; no node has the label {label}"
     elif best and room[best]:
         message = f"{needs}; the best is {category.values[best]}, with {room[best]:,}"
     elif trace.passing.any():

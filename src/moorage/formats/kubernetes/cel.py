@@ -129,7 +129,9 @@ class Program:
         if len(expression) > MOST_CHARACTERS:
             raise InvalidInput(f"{self._name} is over the limit of {MOST_CHARACTERS:,} characters")
         try:
-            self._compiled = _environment().compile(_DOMAIN.sub(r"\1[?\2].orValue({})", expression))
+            self._compiled = _environment().compile(
+                _DOMAIN.sub(r"\1[?\2].orValue(dyn({}))", expression)
+            )
         except RuntimeError as error:
             cause = re.sub(r"^.*?<input>:\d+:\d+: ", "", str(error).splitlines()[0])
             raise InvalidInput(f"{self._name} does not compile: {cause[:200]}") from None

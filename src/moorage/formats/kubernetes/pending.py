@@ -11,6 +11,7 @@ from moorage.formats.kubernetes.footprints import Footprint
 from moorage.formats.kubernetes.listing import NO_NAMESPACES, Listing, needs_namespace_labels
 from moorage.formats.kubernetes.objects import Key
 from moorage.formats.kubernetes.references import Unlisted
+from moorage.formats.kubernetes.resource_claims import charged_once
 from moorage.formats.text.document import file_error, file_warning
 from moorage.model import fields, limits
 from moorage.model.errors import InvalidInput
@@ -172,10 +173,9 @@ class PendingPods:
         life = spec_of(first.workload).life
         return [
             first._replace(
-                workload=assemble(r.workload.name, structs.replace(spec_of(r.workload), life=life)),
-                gang=gang,
+                workload=assemble(own.name, structs.replace(spec_of(own), life=life)), gang=gang
             )
-            for r in members
+            for own in charged_once(request.workload for request in members)
         ] + list(by_pod.values())
 
     def _priority(self, line: int | None, pod: kube.Pod) -> int:

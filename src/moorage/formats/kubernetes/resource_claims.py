@@ -10,18 +10,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import structs
 
 from moorage.formats.kubernetes import cel, selectors
 from moorage.formats.kubernetes import device_objects as dra
 from moorage.formats.kubernetes import objects as kube
 from moorage.formats.kubernetes.devices import DeviceRequest, Devices, thousandths
 from moorage.formats.kubernetes.references import References
+from moorage.formats.kubernetes.resources import GPU_VENDORS
 from moorage.formats.kubernetes.selectors import NameRule
 from moorage.model import fields, taints
 from moorage.model.claims import Allocation, Claim, Constraint, Request, Take
 from moorage.model.errors import InvalidInput
 from moorage.model.frozen import EMPTY, FrozenMap
 from moorage.model.quantities import DEVICE
+from moorage.model.workload import Workload, assemble, spec_of
 from moorage.placement.claims.allocator import MOST_TAKES
 
 MOST_CONSUMERS = 256  # of one claim
@@ -180,6 +183,23 @@ def claim_name(pod: kube.Pod, own: kube.PodResourceClaim) -> str | None:
 
 def claim_names(pod: kube.Pod) -> Iterator[str]:
     return filter(None, dict.fromkeys(claim_name(pod, own) for own in pod.spec.resource_claims))
+
+
+def charged_once(members: Iterable[Workload]) -> Iterator[Workload]:
+    """Of a gang's pods that share a claim, only the first asks for its GPUs."""
+    seen = set[str]()
+    for member in members:
+        spec = spec_of(member)
+        shared = {claim.name for claim in spec.claims if claim.is_shared and claim.kind == "device"}
+        of_plugins = sum(spec.request.get(resource, 0) for resource in GPU_VENDORS) * DEVICE
+        yield with_gpu(member, of_plugins) if shared & seen else member
+        seen |= shared
+
+
+def with_gpu(workload: Workload, gpu: int) -> Workload:
+    spec = spec_of(workload)
+    request = FrozenMap({name: n for name, n in (spec.request | {"gpu": gpu}).items() if n})
+    return assemble(workload.name, structs.replace(spec, request=request))
 
 
 def _combined(needs: Sequence[tuple[Claim, list[int]]]) -> DeviceNeeds:
