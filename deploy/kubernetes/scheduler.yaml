@@ -1,4 +1,5 @@
 # moorage kube schedule. One replica leads, and the other stands by.
+# This is deploy/helm/moorage with its default values, and with the right to evict.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: moorage-scheduler, namespace: moorage}
@@ -46,6 +47,14 @@ metadata: {name: moorage-scheduler, namespace: moorage}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-scheduler}
 subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
 ---
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: moorage-scheduler, namespace: moorage}
+data:
+  # Takes tenants and default_quota. An edit needs no restart. A guarantee needs --preempt.
+  settings.yaml: |
+    {}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: moorage-scheduler, namespace: moorage}
@@ -60,9 +69,22 @@ spec:
       containers:
         - name: scheduler
           image: localhost/moorage # built from deploy/Dockerfile; name your own copy
-          args: [kube, schedule, --strategy, tight]
+          args:
+            - kube
+            - schedule
+            - --name=moorage
+            - --strategy=tight
+            - --queue-order=arrival
+            - --bind-timeout=600s
+            - --settings=/etc/moorage/settings.yaml
+            - --listen=0.0.0.0:7449
+          ports: [{name: metrics, containerPort: 7449}]
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5}
+          volumeMounts: [{name: settings, mountPath: /etc/moorage, readOnly: true}]
           resources: {requests: {cpu: 200m, memory: 512Mi}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      volumes: [{name: settings, configMap: {name: moorage-scheduler}}]
