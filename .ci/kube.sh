@@ -7,8 +7,8 @@
 #   kube.sh start-controllers STATE_DIR      the real kube-controller-manager, client QPS raised too
 # Writes STATE_DIR/{kubeconfig,token,env}. start after stop is a fresh cluster.
 # Knobs: KUBE_PREFIX (install folder, reused), KUBE_BASE_PORT (26440, and the next four),
-# KUBE_FEATURE_GATES (such as DRAConsumableCapacity=true; give it to every start), and for the scheduler
-# KUBE_SCORE_PERCENT and KUBE_SCORING (such as MostAllocated).
+# KUBE_FEATURE_GATES (such as DRAConsumableCapacity=true; give it to every start), KUBE_VOLUME_SYNC (2s),
+# and for the scheduler KUBE_SCORE_PERCENT and KUBE_SCORING (such as MostAllocated).
 set -euo pipefail
 CMD=${1:?install|found|start|stop|start-scheduler|stop-scheduler|start-controllers}
 S=$(realpath -m "${2:-.}")
@@ -100,7 +100,7 @@ start_controllers() {
   # After a conflict the volume binder waits for its next full pass, which by default is 15 s away.
   spawn controllers "$PREFIX/bin/kube-controller-manager" --kubeconfig="$S/kubeconfig" --leader-elect=false \
     --controllers="${list%,}" --kube-api-qps="${KUBE_QPS:-5000}" --kube-api-burst="${KUBE_QPS:-5000}" \
-    --pvclaimbinder-sync-period=2s --flex-volume-plugin-dir="$S/flex" --bind-address=127.0.0.1 --secure-port=$((P + 4)) \
+    --pvclaimbinder-sync-period="${KUBE_VOLUME_SYNC:-2s}" --flex-volume-plugin-dir="$S/flex" --bind-address=127.0.0.1 --secure-port=$((P + 4)) \
     --tls-cert-file="$S/tls.crt" --tls-private-key-file="$S/tls.key" --authentication-skip-lookup \
     --authentication-kubeconfig="$S/kubeconfig" --authorization-kubeconfig="$S/kubeconfig" "${GATES[@]}"
   wait_for controllers "https://127.0.0.1:$((P + 4))/healthz"
