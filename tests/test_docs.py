@@ -11,6 +11,7 @@ import pytest
 from moorage.formats import read_fleet, read_workloads
 from moorage.gateway.settings import Settings
 from moorage.gateway.upstream import targets
+from moorage.kube.settings import SettingsFile
 from moorage.server.routes import API
 from moorage.server.settings import settings
 
@@ -88,6 +89,11 @@ def test_sample_files_are_read(page, file):
 def test_the_settings_in_the_docs_are_read(file):
     (text,) = blocks(ROOT / "docs" / "server.md", "yaml settings")
     assert settings(file("settings.yaml", text), {}).fleet["strategy"] == "tight"
+
+
+def test_the_tenants_in_the_docs_are_read(file):
+    (text,) = blocks(ROOT / "docs" / "kubernetes.md", "yaml tenants")
+    assert SettingsFile(str(file("s.yaml", text)), preempt=True).current.tenants["nlp"].weight == 2
 
 
 def test_the_workers_in_the_docs_are_read(file):

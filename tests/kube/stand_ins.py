@@ -62,7 +62,10 @@ def start_pod(cluster, pod):
     _write(cluster, "PATCH", f"{address(pod)}/status", patch)
 
 
-def end_pod(cluster, pod):
+def end_pod(cluster, pod, phase=None):
+    if phase:
+        patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": {"phase": phase}}
+        _write(cluster, "PATCH", f"{address(pod)}/status", patch)
     options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}
     _write(cluster, "DELETE", address(pod), options)
 

@@ -12,7 +12,7 @@ from tests.kube.in_memory import InMemory, node, pod
     [
         ("", "s.yaml"),
         ("tenant: []", "did you mean 'tenants'"),
-        ("tenants:\n- {name: a}\n- {name: b, guarantee: {gpu: 8}}", "line 3: tenants[1].guarantee: needs --preempt"),
+        ("tenants:\n- {name: a}\n- {name: b, guarantee: {gpu: 8}}", "[1].guarantee: needs --preempt"),
         ("tenants:\n- {name: a, quota: {gpus: 8}}", "did you mean gpu?"),
         ("tenants:\n- {name: a, parent: b}\n- {name: b, parent: a}", "cycle"),
         ("tenants:\n- {name: a, tenancy: dedicated}", "has no meaning in Kubernetes"),

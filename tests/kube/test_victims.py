@@ -90,8 +90,8 @@ def test_a_guarantee_takes_back_what_was_borrowed_whatever_its_priority(file):
     cluster.put(*(pod(name, 4, {"namespace": "dev"}) for name in "pq"))
     assert cluster.evictions() == set()
     configure(cluster, file, "tenants: [{name: vision, guarantee: {cpu: 4}}]")
-    assert len(victims := cluster.evictions()) == 1
-    cluster.remove(*victims)
+    (victim,) = cluster.evictions()
+    cluster.remove(victim)
     assert cluster.binds().keys() == {"p"}
     cluster.put(pod("again", 4, priority=9))
     assert cluster.evictions(1) == set()

@@ -69,18 +69,18 @@ class EventRecorder:
             while True:
                 await asyncio.sleep(max(REWORD_SECONDS, len(self._pending) / REWORDED_A_SECOND))
                 for uid in self._pending:
-                    self._enqueue(uid)
+                    self.reword(uid)
 
     def refused(self, uid: str) -> None:
         """A pod that has been told why it waits is told again only every `REWORD_SECONDS`."""
         if (pod := self._pending.get(uid)) and not _is_unschedulable(pod):
-            self._enqueue(uid)
+            self.reword(uid)
 
     def record(self, pod: Pod, kind: str, reason: str, message: str) -> None:
         if self._events.qsize() < MOST_QUEUED:
             self._events.put_nowait((pod, kind, reason, message))
 
-    def _enqueue(self, uid: str) -> None:
+    def reword(self, uid: str) -> None:
         if uid not in self._due_uids:
             self._due_uids.add(uid)
             self._due.put_nowait((_is_unschedulable(self._pending[uid]), next(self._order), uid))

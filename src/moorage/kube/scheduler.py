@@ -31,7 +31,7 @@ from moorage.kube.metrics import Metrics, serving
 from moorage.kube.pending_pods import PendingPods
 from moorage.kube.preemptor import Preemptor
 from moorage.kube.settings import SettingsFile
-from moorage.kube.victims import Victims
+from moorage.kube.victims import Preemption, Victims
 from moorage.model.errors import InvalidInput
 from moorage.tenant_metrics import TenantMetrics
 
@@ -130,7 +130,7 @@ class Scheduler:
         for booking in outcome.bookings:
             start(self._binder.bind(booking))
         for preemption in self._victims.take(outcome.changes):
-            start(self._preemptor.preempt(preemption))
+            start(self._preempt(preemption))
         if not self._pending.has_pods_to_submit:
             to_evict, put_back = self._victims.take_unneeded()
             if to_evict:
@@ -144,6 +144,13 @@ class Scheduler:
         self._undo_claims(list(self._cache.pending) if tick else outcome.refused)
         self._tenant_metrics.add(outcome.changes)
         self._metrics.cycles.observe(monotonic() - started)
+
+    async def _preempt(self, preemption: Preemption) -> None:
+        await self._preemptor.preempt(preemption)
+        for uid in {
+            pod.metadata.uid for pod, _ in preemption.nominated
+        } & self._cache.pending.keys():
+            self._events.reword(uid)
 
     def _undo_claims(self, uids: list[str]) -> None:
         """A pod that waits must hold no devices, and those that it has may be what keeps it waiting."""
