@@ -2,6 +2,7 @@
 
 import pytest
 
+from moorage.fleet.queue.victims import VictimSearch
 from moorage.kube.settings import SettingsFile
 from tests.kube import objects as the
 from tests.kube.in_memory import InMemory, node, pod
@@ -150,3 +151,12 @@ def test_a_new_leader_takes_the_victims_that_were_marked_or_else_puts_them_back(
     cluster = full(marked, easier, nodes="ab")
     assert (cluster.evictions(), cluster.put_back) == (set(), ["x"])
     assert {own.state for own in cluster.fleet.placements()} == {"running"}
+
+
+def test_a_burst_of_preemptors_does_not_try_the_room_that_is_promised_to_each_other(monkeypatch):
+    nodes = [f"n{index}" for index in range(40)]
+    cluster = full(*(pod(f"{on}-{i}", 2, nodeName=on) for on in nodes for i in (1, 2)), nodes=nodes)
+    cluster.put(*(pod(f"p{index}", 4 if index % 2 else 2, priority=1) for index in range(40)))
+    tries, needed = [], VictimSearch._needed
+    monkeypatch.setattr(VictimSearch, "_needed", lambda *given: tries.append(1) or needed(*given))
+    assert (len(cluster.evictions()), len(tries)) == (60, 40)

@@ -9,9 +9,9 @@ A pending pod is in one of these at a time:
     _backing_off     its booking was given up, and it is tried again after a pause
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from time import monotonic
 
 from moorage.fleet.changes import Change
 from moorage.fleet.workloads import placing
@@ -24,7 +24,7 @@ from moorage.kube.submitter import Submitter
 from moorage.model.errors import InvalidInput
 from moorage.model.records import Placement, spec_in
 
-SUBMITTED_AT_ONCE = 100  # in one call of `schedule`, so that the lease is renewed between calls
+SLICE_SECONDS = 0.05  # of one call of `schedule`, so that writes and the lease go on between calls
 
 
 @dataclass(eq=False)
@@ -98,7 +98,7 @@ class PendingPods:
         cycle, submitted = self._placements.cycle, list[str]()
         with cycle:
             pass  # room that has come free goes to the queue before any new pod
-        for key in self._next_to_submit():
+        for key in self._next_to_submit(until=monotonic() + SLICE_SECONDS):
             with cycle:
                 submitted += self._submit(key)
         if tick:
@@ -108,14 +108,15 @@ class PendingPods:
         bookings = self._bookings_in(changes)
         return Outcome(bookings, [uid for uid in submitted if uid not in self.bookings], changes)
 
-    def _next_to_submit(self) -> list[str | GroupKey]:
+    def _next_to_submit(self, until: float) -> Iterator[str | GroupKey]:
         if not self._is_sorted:
             self._to_submit = dict.fromkeys(sorted(self._to_submit, key=self._order))
             self._is_sorted = True
-        batch = list(islice(self._to_submit, SUBMITTED_AT_ONCE))
-        for key in batch:
+        for key in list(self._to_submit):
             del self._to_submit[key]
-        return batch
+            yield key
+            if monotonic() > until:
+                return
 
     def _order(self, key: str | GroupKey) -> tuple[bool, bool, int, str]:
         """What the last leader had begun goes first: a gang that is partly bound, then a preemptor."""

@@ -50,6 +50,9 @@ class ChangeLog:
         self._writer[slot] = self._writer[slot + LOG_LENGTH] = row
         self._versions[row] = self.version = self.version + 1
 
+    def version_of(self, row: int) -> int:
+        return self._versions[row]
+
     def last(self, count: int) -> Iterable[int]:
         start = (self.version - count) % LOG_LENGTH
         return self._writer[start : start + count]

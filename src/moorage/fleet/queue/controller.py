@@ -159,8 +159,10 @@ class Queue(RetryController):
         self.wake(state, is_held_back & self.waiting.of_tenants([tenant]))
 
     def _flag(self, state: FleetState, entries: Mask) -> None:
+        """Not those with a promise, which look for other victims only once their own are overdue."""
         if self.promises.candidates:
-            self.waiting.columns["may_preempt"] |= entries & (self.waiting.columns["id"] > 0)
+            columns = self.waiting.columns
+            columns["may_preempt"] |= entries & (columns["id"] > 0) & ~columns["is_promised"]
             state.woken.add(self)
 
     # Serving
@@ -174,6 +176,8 @@ class Queue(RetryController):
         if is_news and not columns["may_preempt"].any():  # or else the last round has yet to finish
             self._flagged_at = state.journal.last
             self._flag(state, columns["waits_for"] != 0)
+            for id in self.promises.overdue(state):
+                columns["may_preempt"][self.waiting.entry_of[id][0].slot] = True
         for tenant in self._aging.drop_hopeless(state) if state.aged else ():
             self._wake_held_back(state, tenant)
         if newly_aged := self._aging.add_oldest(state):  # which may hold back their younger work

@@ -1,6 +1,7 @@
 """Counts the room that a job's largest shape would have without some victims.
 
-Only room is counted, so this is an upper bound. It saves the search for victims most of its trials.
+Only room is counted, less what is reserved for others, so this is an upper bound.
+It saves the search for victims most of its trials.
 """
 
 from collections import Counter
@@ -13,9 +14,10 @@ from moorage.model.workload import WorkloadSpec
 from moorage.placement import counting, topology
 from moorage.placement.engine import Engine
 from moorage.placement.filters.nodes import NodeQuota
+from moorage.placement.filters.reserved import spare_copies
 from moorage.placement.filters.trace import could_pass_if_emptied
 from moorage.placement.node_account import NodeAccount
-from moorage.placement.timeline import FutureRoom
+from moorage.placement.timeline import MOST_COPIES, FutureRoom
 
 
 class FreedRoom:
@@ -29,6 +31,8 @@ class FreedRoom:
         keys = [] if job.within is None else [job.within]
         self._domains = topology.domains_of(engine.columns, keys) * usable  # 0 is of no use
         self._copies = counting.copies_by_row(engine, spec, room_only=True)
+        self._reserved = engine.reserved(spec).by_node()
+        self._gone: set[int] = set()  # the ids of the victims
         room = topology.sum_by_domain(self._domains, self._copies)
         self._room = room.tolist()
         self.enough = set((np.flatnonzero(room[1:] >= count) + 1).tolist())  # domains
@@ -48,13 +52,21 @@ class FreedRoom:
                 future, indexes = self._on_node[account]
                 indexes.append(len(self.units) - 1)
                 future.remove(victim)
-                copies = future.copies(self._spec)
+                self._gone.add(victim.id)
+                copies = self._copies_on(account)
                 self._room[domain] += copies - self._copies.item(account.row)
                 self._copies[account.row] = copies
                 if copies and self._room[domain] >= self._count:
                     gained.add(domain)
         self.enough |= gained
         return gained
+
+    def _copies_on(self, account: NodeAccount) -> int:
+        most = MOST_COPIES
+        if reservations := self._reserved.get(account):
+            gone = self._gone.intersection(account.placements)
+            most = spare_copies(self._engine.columns, account, self._spec, reservations, gone)
+        return most and min(most, self._on_node[account][0].copies(self._spec))
 
     def useful(self, domains: set[int]) -> list[Unit]:
         """The units on those nodes of `domains` that have room, in the order of removal."""
@@ -72,10 +84,12 @@ class FreedRoom:
         on_nodes = [(account, victim) for account, victim in on_nodes if account in self._on_node]
         for account, victim in on_nodes:
             self._on_node[account][0].add(victim)
+            self._gone.remove(victim.id)
         lost = Counter[int]()
         for account in dict(on_nodes):
-            copies = self._on_node[account][0].copies(self._spec)
+            copies = self._copies_on(account)
             lost[self._domains.item(account.row)] += self._copies.item(account.row) - copies
         for account, victim in on_nodes:
             self._on_node[account][0].remove(victim)
+            self._gone.add(victim.id)
         return all(self._room[domain] - lost[domain] < self._count for domain in self.enough)

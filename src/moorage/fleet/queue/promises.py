@@ -85,14 +85,19 @@ class Promises:
 
     def is_due(self, id: int) -> bool:
         """Whether all victims of a promise are gone."""
-        return id in self._by_id and not self.stopping(id)
+        return id in self._by_id and self.candidates.stopping.keys().isdisjoint(
+            self._by_id[id].victims
+        )
 
     def depends_on_time(self, state: FleetState) -> bool:
         """Whether a search that has failed could succeed with nothing changed."""
-        if any(self._is_overdue(state, promise) for promise in self._by_id.values()):
+        if self.overdue(state):
             return True
         tenants = (state.engine.tenants.get(name or "") for name in self.candidates.running)
         return any(tenant and tenant.min_run_time for tenant in tenants)
+
+    def overdue(self, state: FleetState) -> list[int]:
+        return [id for id, promise in self._by_id.items() if self._is_overdue(state, promise)]
 
     def _is_overdue(self, state: FleetState, promise: Reservation) -> bool:
         overdue_before = state.timing.overdue_before()

@@ -124,8 +124,9 @@ class Reservations:
         heads = (head.reservation for head in self.heads.values())
         before, after = self._all, [*self.promises.values(), *filter(None, heads)]
         state.engine.reservations = self._all = after
+        kept = set(map(id, after))
         for reservation in before:
-            if reservation not in after:
+            if id(reservation) not in kept and reservation not in after:
                 self.lifted.append(reservation)
                 for account in reservation.specs:
                     state.room_freed(account, None)

@@ -50,6 +50,7 @@ class Candidates:
         self.running: dict[Name, dict[int, dict[int, Placement]]] = {}
         self.stopping: dict[int, Placement] = {}  # with a time by which they should be gone
         self._priorities: Counter[int] = Counter()  # how many tenants have each
+        self._preempted: Counter[int] = Counter()  # how many that are stopping as victims have each
         self._is_sorted, self._newest = True, -math.inf
 
     def __bool__(self) -> bool:
@@ -57,8 +58,7 @@ class Candidates:
 
     def lowest_priority(self) -> float:
         """A victim that is stopping had one below that of its preemptor, which may not know it yet."""
-        preempted = (spec_in(p).life.priority for p in self.stopping.values() if p.preempted_by)
-        return min((*self._priorities, *preempted), default=float("inf"))
+        return min((*self._priorities, *self._preempted), default=float("inf"))
 
     def sort(self) -> None:
         """They come oldest first, except in a restart, which loads them by id."""
@@ -72,9 +72,11 @@ class Candidates:
 
     def update(self, placement: Placement) -> None:
         tenant, priority = placement.tenant, spec_in(placement).life.priority
-        self.stopping.pop(placement.id, None)
+        if (old := self.stopping.pop(placement.id, None)) and old.preempted_by:
+            self._preempted -= Counter([priority])
         if placement.state == "stopping" and placement.stop_by is not None:
             self.stopping[placement.id] = placement
+            self._preempted.update([priority] if placement.preempted_by else [])
         own = self.running.setdefault(tenant, {})
         self._priorities[priority] += priority not in own
         if placement.id not in own.setdefault(priority, {}) and placement.state != "ended":

@@ -137,7 +137,9 @@ class ResourceClaims:
         count = (
             None if mode == "All" else fields.field("count", fields.whole, wanted.count, 1, 2**31)
         )
-        if not self._references.all(dra.ResourceSlice):  # the least depends on them, so this is noted
+        if not self._references.all(
+            dra.ResourceSlice
+        ):  # the least depends on them, so this is noted
             why = self._references.unlisted.get(dra.ResourceSlice, "no driver has published any")
             raise InvalidInput(f"needs devices, and there is no ResourceSlice; {why}")
         shares = [

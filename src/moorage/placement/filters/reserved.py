@@ -5,8 +5,8 @@ A workload may use such a node now if it ends in time. That is backfill.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,14 @@ class Reservation:
     priority: float = math.inf
     start: float | None = None
     victims: frozenset[int] = frozenset()
+    # What `spare_copies` has found on each node, after the facts that it went by.
+    spare: dict[NodeAccount, tuple[object, dict[object, int]]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+
+    @cached_property
+    def has_rules(self) -> bool:
+        return any(spec.anti_affinity or spec.spread for spec in self.distinct_specs)
 
     @cached_property
     def distinct_specs(self) -> list[WorkloadSpec]:
@@ -49,6 +57,8 @@ class Reservation:
 
     def conflicting_terms(self, other: WorkloadSpec) -> list[AffinityTerm]:
         """The rules by which `other` could keep it out of a whole domain."""
+        if not (self.has_rules or other.anti_affinity):
+            return []
         return [
             term
             for spec in self.distinct_specs
@@ -109,18 +119,28 @@ class Reserved(TimedFilter, frozen=True):
         """Those that it would not end before."""
         return [r for r in self.reservations if r.start is None or self.ends_at > r.start]
 
-    def mask(self, view: View) -> Mask:
-        columns, needs, outlasted = view.columns, self.spec.needs, self.outlasted()
-        mask = columns.present.copy()
-        for reservation in outlasted:
+    def by_node(self) -> dict[NodeAccount, list[Reservation]]:
+        """Of those that it outlasts."""
+        found: dict[NodeAccount, list[Reservation]] = {}
+        for reservation in self.outlasted():
             for account in reservation.specs:
-                # The room filters have dropped a node that is full, so spare the work for it.
-                row = account.row
-                if all(columns.room.get(r, columns.zeros)[row] >= n for r, n in needs.items()):
-                    mask[row] &= self._spare_copies(columns, account, outlasted) > 0
-            if reservation.could_lose_items_to(self.spec):
+                found.setdefault(account, []).append(reservation)
+        return found
+
+    def mask(self, view: View) -> Mask:
+        columns, spec, outlasted = view.columns, self.spec, self.outlasted()
+        mask, has_room = columns.present.copy(), columns.present.copy()
+        # The room filters drop a node that is full, so spare the work for it.
+        for resource, amount in spec.needs.items():
+            has_room &= columns.room.get(resource, columns.zeros) >= amount
+        for account, own in self.by_node().items() if has_room.any() else ():
+            if has_room[account.row] and not spare_copies(columns, account, spec, own):
+                mask[account.row] = False
+        has_rules = spec.anti_affinity or spec.claims or spec.attachments
+        for reservation in outlasted if has_rules else (r for r in outlasted if r.has_rules):
+            if reservation.could_lose_items_to(spec):
                 mask[[account.row for account in reservation.specs]] = False
-            for term in reservation.conflicting_terms(self.spec):
+            for term in reservation.conflicting_terms(spec):
                 rows = [account.row for account in reservation.specs]
                 mask[rows] = False
                 if term.topology is not None:
@@ -129,12 +149,9 @@ class Reserved(TimedFilter, frozen=True):
         return mask
 
     def limit_copies(self, columns: Columns, copies: Ints) -> None:
-        outlasted = self.outlasted()
-        for account in {account for reservation in outlasted for account in reservation.specs}:
-            if copies[account.row]:
-                copies[account.row] = min(
-                    copies[account.row], self._spare_copies(columns, account, outlasted)
-                )
+        for account, own in self.by_node().items():
+            if now := copies.item(account.row):
+                copies[account.row] = min(now, spare_copies(columns, account, self.spec, own))
 
     def latest_end(self, columns: Columns, account: NodeAccount) -> float:
         """Even if it fits beside the reservation, since later workloads count on its end."""
@@ -149,29 +166,6 @@ class Reserved(TimedFilter, frozen=True):
             default=math.inf,
         )
 
-    def _spare_copies(
-        self, columns: Columns, account: NodeAccount, reservations: Sequence[Reservation]
-    ) -> int:
-        """How many fit beside each reservation on this node, and beside those that come before it."""
-        most, reserved, victims = MOST_COPIES, Counter[str](), set[int]()
-        for reservation in reservations:
-            if account not in reservation.specs:
-                continue
-            for spec in reservation.specs[account]:
-                reserved.update(footprint(spec))
-            victims |= reservation.victims
-            start = -math.inf if reservation.start is None else reservation.start
-            gone = (
-                placement
-                for id, placement in account.placements.items()
-                if id in victims or expected_end(placement, -math.inf) <= start
-            )
-            room = FutureRoom(columns, account, gone)
-            for resource, amount in footprint(self.spec).items():
-                if resource in reserved:
-                    most = min(most, (room[resource] - reserved[resource]) // amount)
-        return max(most, 0)
-
     def sentence(self, view: View, stage: Stage, stages: Sequence[Stage]) -> str:
         account = first_node(view, stage.entering)
         holder = next((r for r in self.reservations if account in r.specs), self.reservations[0])
@@ -179,3 +173,39 @@ class Reserved(TimedFilter, frozen=True):
             return "the room that it fits is promised to a workload that has preempted others"
         too_long = "" if holder.start is None else ", and it would not end before that starts"
         return f"the room that it fits is set aside for the head of the queue{too_long}"
+
+
+def spare_copies(
+    columns: Columns,
+    account: NodeAccount,
+    spec: WorkloadSpec,
+    reservations: Sequence[Reservation],
+    without: Set[int] = frozenset(),
+) -> int:
+    """How many fit beside each of a node's `reservations`, and beside those that come before it.
+
+    `without` has the ids of placements that are taken to be gone. A burst of preemptors asks the same
+    of each node that is promised, so the answers are kept until the node changes.
+    """
+    first, needs = reservations[0], footprint(spec)
+    facts = columns, columns.changes.version_of(account.row), reservations[1:]
+    if (known := first.spare.get(account)) is None or known[0] != facts:
+        known = first.spare[account] = facts, {}
+    if (key := (*needs.items(), *without)) in known[1]:
+        return known[1][key]
+    most, reserved, victims = MOST_COPIES, Counter[str](), set(without)
+    for reservation in reservations:
+        for own in reservation.specs[account]:
+            reserved.update(footprint(own))
+        victims |= reservation.victims
+        start = -math.inf if reservation.start is None else reservation.start
+        gone = (
+            placement
+            for id, placement in account.placements.items()
+            if id in victims or expected_end(placement, -math.inf) <= start
+        )
+        room = FutureRoom(columns, account, gone)
+        for resource in needs.keys() & reserved.keys():
+            most = min(most, (room[resource] - reserved[resource]) // needs[resource])
+    known[1][key] = max(most, 0)
+    return known[1][key]
