@@ -26,6 +26,8 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
   - {apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh], resources: [podgroups/status], verbs: [patch]}
+  # Older definitions of Volcano's PodGroup have no status subresource.
+  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [patch]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -31,6 +31,7 @@ spec:
             {{- if .Values.preempt }}
             - --preempt
             - --victim-order={{ .Values.victimOrder }}
+            - {{ print "--max-grace=" .Values.maxGrace | quote }}
             {{- end }}
             - {{ print "--bind-timeout=" .Values.bindTimeout | quote }}
             - --settings=/etc/moorage/settings.yaml
