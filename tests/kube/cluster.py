@@ -6,6 +6,8 @@ import re
 import ssl
 import subprocess
 import tempfile
+import threading
+import weakref
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -42,6 +44,23 @@ def container(name="c", ports=(), restartPolicy=None, **amounts):  # noqa: N803
     return {"name": name, "image": "none", "ports": list(ports), **resources}
 
 
+class PerThread(httpx.BaseTransport):
+    """A shared pool may close a connection as idle just when another thread has begun to use it."""
+
+    def __init__(self, trust):
+        self._trust, self._own = trust, weakref.WeakKeyDictionary()
+
+    def handle_request(self, request):
+        if (thread := threading.current_thread()) not in self._own:
+            self._own[thread] = httpx.HTTPTransport(self._trust)
+            weakref.finalize(thread, self._own[thread].close)
+        return self._own[thread].handle_request(request)
+
+    def close(self):
+        for transport in list(self._own.values()):
+            transport.close()
+
+
 class Cluster:
     FEATURE_GATES = ""
 
@@ -71,7 +90,7 @@ class Cluster:
         self.trust = ssl.create_default_context(cafile=folder / "tls.crt")
         token = {"authorization": f"Bearer {(folder / 'token').read_text().strip()}"}
         self.http = httpx.Client(
-            base_url=self.url, verify=self.trust, headers=token, trust_env=False, timeout=30
+            base_url=self.url, transport=PerThread(self.trust), headers=token, timeout=30
         )
 
     def call(self, method, path, body=None, **query):

@@ -92,6 +92,8 @@ class Informer(Generic[R]):
         return version
 
     async def _list(self, api: Api) -> str:
+        """A write that is answered meanwhile may be newer than the listing, and is then kept."""
+        before = dict(self.items)
         items, version = await api.list(self._path, self._kind, **self._query)
         self.is_current.clear()
         if self._unlisted is not None:
@@ -100,7 +102,9 @@ class Informer(Generic[R]):
         for key in self.items.keys() - listed.keys():
             self._put(key, None)
         for count, (key, item) in enumerate(listed.items()):
-            self._put(key, item)
+            known = self.items.get(key)
+            if known is before.get(key) or not _is_older(item, known):
+                self._put(key, item)
             if not count % 500:
                 await asyncio.sleep(0)  # the lease must be renewed meanwhile
         return version

@@ -45,7 +45,7 @@ class Preemptor:
                 await for_each(nominated, self._nominate)
                 if len(victims) > 1:
                     await for_each(victims, partial(self._evict, message=None))
-                    await for_each(victims, partial(self._mark, message=message))
+                    await for_each(self._victims.marks(victims, message), self._mark)
                 await self._cluster.settle()
                 if self._victims.is_needed(victims):
                     await self.evict(victims, message)
@@ -67,8 +67,8 @@ class Preemptor:
             body = {"metadata": {"uid": own.uid}, "status": {"nominatedNodeName": node}}
             await self._cluster.write("PATCH", pod, body, "/status")
 
-    async def _mark(self, pod: kube.Pod, message: str) -> None:
-        scheduler = self._cache.translator.scheduler
+    async def _mark(self, mark: tuple[kube.Pod, str]) -> None:
+        (pod, message), scheduler = mark, self._cache.translator.scheduler
         await self._set_condition(pod, "True", "PreemptionByScheduler", f"{scheduler}: {message}")
 
     async def unmark(self, pod: kube.Pod) -> None:

@@ -1,8 +1,13 @@
 """Turns the fleet's promises into the pods to nominate and to evict. No I/O.
 
 A victim is evicted only while a promise still needs it. Otherwise it is put back as it was.
+
+A gang goes whole. All its pods are marked before any is evicted, and each mark says how many they are.
+So if a new leader finds an unmarked pod, none has been evicted. If it finds too few pods, some have.
 """
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,10 +17,13 @@ from moorage.formats.kubernetes import objects as kube
 from moorage.kube.bound_pods import DISRUPTED
 from moorage.kube.cluster_cache import ClusterCache
 from moorage.kube.pending_pods import PendingPods
+from moorage.kube.pod_groups import Group
 from moorage.model.records import Placement
 from moorage.model.sharing import Promise
 
 SPARED_SECONDS = 30  # after its eviction was refused
+
+_GANG_SIZE = re.compile(r", with its gang of (\d{1,9})$")
 
 
 class Preemption(NamedTuple):
@@ -30,6 +38,7 @@ class Victims:
         self._state, self._queue = cache.placements.state, cache.placements.cycle.queue
         self._chosen = cache.bound.victims
         self.evicting: set[str] = set()  # until they are seen to terminate
+        self._refused: set[int] = set()  # ids that were put back, while a promise has them
 
     def take(self, changes: Sequence[Change]) -> list[Preemption]:
         """After each cycle, with its changes."""
@@ -48,7 +57,17 @@ class Victims:
             if promise.waiter in self._queue.reservations.promises
             and (promise.waiter in made or not left.isdisjoint(promise.victims))
         )
-        return [self._preemption(promise) for promise in due]
+        return [self._preemption(promise) for promise in due if self._can_be_kept(promise)]
+
+    def _can_be_kept(self, promise: Promise) -> bool:
+        """If not, `take_unneeded` puts its victims back, and the fleet chooses again."""
+        stopping = self._queue.promises.stopping(promise.waiter)
+        uids = (victim.workload for victim in stopping if victim.workload in self._chosen)
+        marked = filter(self._cache.bound.is_marked, filter(None, map(self._cache.pods.get, uids)))
+        return self._refused.isdisjoint(promise.victims) and not any(
+            group.bound(self._placements) and not self._is_partly_evicted(group)
+            for group in filter(None, set(map(self._cache.group_of, marked)))
+        )
 
     def _note_victim(self, victim: Placement) -> None:
         """One that is not bound yet loses only its booking."""
@@ -90,6 +109,27 @@ class Victims:
         self.evicting.update(due)
         return [self._cache.pods[uid] for uid in due]
 
+    def marks(self, victims: Sequence[kube.Pod], message: str) -> list[tuple[kube.Pod, str]]:
+        """Each with what to write on it."""
+        sizes = Counter(map(self._cache.group_of, victims))
+        for group in filter(None, sizes):
+            if self._is_partly_evicted(group):
+                sizes[group] = max(sizes[group], *map(_size_in_mark, group.pods.values()))
+        groups = ((pod, self._cache.group_of(pod)) for pod in victims)
+        return [
+            (pod, f"{message}, with its gang of {sizes[group]}" if group else message)
+            for pod, group in groups
+        ]
+
+    def _is_partly_evicted(self, group: Group) -> bool:
+        if any(map(_is_evicted, group.pods.values())):
+            return True
+        marked = list(filter(self._cache.bound.is_marked, group.pods.values()))
+        has_unmarked = any(
+            pod.spec.node_name and not self._cache.bound.is_marked(pod) for pod in group.live()
+        )
+        return not has_unmarked and len(marked) < max(map(_size_in_mark, marked), default=0)
+
     def is_needed(self, pods: Sequence[kube.Pod]) -> bool:
         ids = {self._id_of(pod.metadata.uid) for pod in pods}
         return any(
@@ -107,7 +147,7 @@ class Victims:
                 self._chosen.remove(uid)
             elif self._is_bound(uid) and uid not in self.evicting:
                 group = self._cache.group_of(self._cache.pods[uid])
-                if group and any(map(_is_evicted, group.pods.values())):
+                if group and self._is_partly_evicted(group):
                     to_evict += self._start([uid])
                 else:
                     put_back.append(self._cache.pods[uid])
@@ -118,6 +158,7 @@ class Victims:
         """The fleet then looks for other victims, if it still needs any."""
         if is_refused:
             self._cache.spared[uid] = self._state.timing.clock() + SPARED_SECONDS
+            self._refused.add(self._id_of(uid))
         self.evicting.discard(uid)
         if uid in self._chosen:
             self._chosen.remove(uid)
@@ -125,7 +166,8 @@ class Victims:
             self._placements.release(uid)
 
     def tick(self) -> None:
-        now = self._state.timing.clock()
+        now, promises = self._state.timing.clock(), self._queue.reservations.promises.values()
+        self._refused = {id for id in self._refused if any(id in own.victims for own in promises)}
         for uid in [uid for uid, until in self._cache.spared.items() if until < now]:
             del self._cache.spared[uid]
             self._cache.look_again(uid)
@@ -133,3 +175,9 @@ class Victims:
 
 def _is_evicted(pod: kube.Pod) -> bool:
     return bool(pod.metadata.deletion_timestamp and pod.condition(DISRUPTED))
+
+
+def _size_in_mark(pod: kube.Pod) -> int:
+    mark = pod.condition(DISRUPTED)
+    found = _GANG_SIZE.search(mark.message) if mark and mark.status == "True" else None
+    return int(found[1]) if found else 0
