@@ -58,6 +58,8 @@ class Case:
     before: Objects = None  # the state that both schedulers were asked in
     accepted: set = None  # by kube-scheduler; None if it failed
     kube_said: str = ""
+    placed: dict | str = None  # what the offline commands printed, or their error
+    explained: dict | str = None
     provisioned: set = field(default_factory=set)
     faults: list = field(default_factory=list)
 
@@ -87,6 +89,18 @@ class Case:
     def check(self, who, node, said):
         if node not in self.accepted if node else self.accepted:
             self.faults.append(f"{who}: {node or f'refused: {said}'}")
+
+    def check_offline(self):
+        if isinstance(self.placed, str):
+            self.check("offline", None, self.placed)
+        elif self.placed["placements"]:
+            self.check("offline", self.placed["placements"][0]["node"], None)
+        else:
+            self.check("offline", None, self.placed["unplaced"][0]["message"])
+        answers = [] if isinstance(self.explained, str) else self.explained["explanations"]
+        verdicts = answers[0]["verdicts"] if answers else {}
+        if {node for node in verdicts if verdicts[node] == "fits"} != self.accepted:
+            self.faults.append(f"explain: {verdicts or self.explained}")
 
 
 def _refusal(pod):
@@ -183,10 +197,10 @@ class Comparison:
     def _play(self, cases):
         self._each(self._create, cases)
         self._settle(cases)
-        self._ask_kube_scheduler(cases)
+        self._ask_kube_scheduler_and_offline(cases)
         judged = [case for case in cases if case.accepted is not None]
         for case in judged:
-            self._ask_offline(case)
+            case.check_offline()
         self._ask_live(judged)
         self._each(self._tidy, cases)
         self._settle([case for case in cases if not case.faults])
@@ -244,10 +258,12 @@ class Comparison:
         case.deleted.append(key_of(pod))
         return self._cluster.call("DELETE", address(pod), gracePeriodSeconds=0)
 
-    def _ask_kube_scheduler(self, cases):
+    def _ask_kube_scheduler_and_offline(self, cases):
         for case in cases:
             case.before, case.written = Objects(case.objects), []
         with oracle.asking(self._cluster) as accepted:
+            for case in cases:  # meanwhile, for speed
+                self._ask_offline(case)
             left = _wait(cases, lambda case: _refusal(case.twin), PATIENCE)
         assert not left, f"kube-scheduler said nothing of {[case.twin for case in left[:1]]}"
         for case in cases:
@@ -260,18 +276,8 @@ class Comparison:
     def _ask_offline(self, case):
         (file := self._folder / "listing.json").write_text(json.dumps(case.listing()))
         strategy = STRATEGIES[case.small.seed % len(STRATEGIES)]
-        placed = _moorage("place", file, file, "--strategy", strategy)
-        if isinstance(placed, str):
-            case.check("offline", None, placed)
-        elif placed["placements"]:
-            case.check("offline", placed["placements"][0]["node"], None)
-        else:
-            case.check("offline", None, placed["unplaced"][0]["message"])
-        explained = _moorage("explain", file, file)
-        is_judged = not isinstance(explained, str) and explained["explanations"]
-        verdicts = explained["explanations"][0]["verdicts"] if is_judged else {}
-        if {node for node in verdicts if verdicts[node] == "fits"} != case.accepted:
-            case.faults.append(f"explain: {verdicts or explained}")
+        case.placed = _moorage("place", file, file, "--strategy", strategy)
+        case.explained = _moorage("explain", file, file)
 
     def _ask_live(self, cases):
         self._each(lambda c: self._cluster.patch(c.pod, {"spec": {"schedulingGates": None}}), cases)
@@ -338,7 +344,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", default="0:50", metavar="A:B", help="one small cluster for each")
     parser.add_argument("--rounds", type=int, default=10, help="pods for each seed")
-    parser.add_argument("--together", type=int, default=100, help="seeds on one API server")
+    parser.add_argument("--together", type=int, default=50, help="seeds on one API server")
     parser.add_argument("--only", nargs="+", choices=KINDS_OF_RULE, default=KINDS_OF_RULE)
     parser.add_argument("--out", type=Path, help="the folder for listings and Moorage's logs")
     given = parser.parse_args()

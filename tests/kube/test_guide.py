@@ -9,7 +9,7 @@ import time
 import yaml
 
 from tests.kube import stand_ins
-from tests.kube.cluster import PROGRAMS
+from tests.kube.cluster import MANIFESTS, PROGRAMS, address, collection
 from tests.services import Process, running
 from tests.test_docs import ROOT, blocks
 
@@ -18,6 +18,10 @@ def test_the_guide_goes_from_two_teams_to_a_preempted_job(full_cluster, tmp_path
     cluster = full_cluster
     for name in ("a1", "a2", "b1", "b2"):
         cluster.node(name, {"rack": name[0]}, room={"nvidia.com/gpu": "8"})
+    for item in yaml.safe_load_all((MANIFESTS / "scheduler.yaml").read_text()):
+        if item["kind"].startswith("Cluster"):  # the chart's have the same names
+            cluster.call("DELETE", address(item))
+            cluster.until_the_end.callback(cluster.call, "POST", collection(item), item)
     cluster.run_kubelet(ends_deletions=False)
     cluster.until_the_end.enter_context(
         stand_ins.watching(cluster, "/api/v1/pods", lambda *change: stop_pod(cluster, *change))

@@ -8,7 +8,7 @@ has a slice of its own and each request is for one device. Other clusters are ju
 """
 
 from tests.kube import objects as new
-from tests.kube.generated.draft import ZONES
+from tests.kube.generated.draft import CLUSTER, ZONES
 from tests.kube.objects import GPU_DRIVER
 
 OWN = f'device.attributes["{GPU_DRIVER}"]'
@@ -83,7 +83,10 @@ class Devices:
         nics = [
             new.device(f"nic-{n}", {PCIE_ROOT: f"pci{n % 2}"}) for n in range(scope.randint(1, 3))
         ]
-        yield from self._slices(scope.named("nics"), nics, driver=self._nic_driver, allNodes=True)
+        # Rarely of all nodes, since then every other small cluster has to look through them.
+        own = {"nodeSelector": new.node_selector({CLUSTER: scope.name})}
+        where = {"allNodes": True} if scope.chance(15) else own
+        yield from self._slices(scope.named("nics"), nics, driver=self._nic_driver, **where)
 
     def _slices(self, name, devices, **spec):
         parts = [devices]
