@@ -8,6 +8,9 @@ Many small clusters share one API server, and each gets one pod in a round:
 3. Offline, `moorage place` must choose one of those nodes, and `moorage explain` must name just those.
 4. The gate is lifted. The live scheduler must bind the pod to one of them, with fitting volumes and
    devices, or refuse it if there is none. A bound pod stays, as part of the next round's state.
+
+Two differences that docs/kubernetes.md explains are counted apart. A listing's cordoned node takes no pod,
+and Moorage tries other arrangements of a pod's volumes.
 """
 
 import argparse
@@ -43,6 +46,7 @@ from tests.kube.objects import HOST, item
 PATIENCE = 60  # seconds without progress, from a controller or kube-scheduler
 PATIENCE_WITH_MOORAGE = 15  # spent only on a disagreement
 STRATEGIES = "binpack", "spread", "tight", "least-loaded"
+NO_VOLUMES = "didn't find available persistent volumes to bind"
 GATES = [{"name": "example.com/wait"}]
 
 
@@ -62,6 +66,7 @@ class Case:
     explained: dict | str = None
     provisioned: set = field(default_factory=set)
     faults: list = field(default_factory=list)
+    explained_by: set = field(default_factory=set)
 
     @property
     def pod(self):
@@ -87,20 +92,34 @@ class Case:
         return {"apiVersion": "v1", "kind": "List", "items": [items[key] for key in sorted(items)]}
 
     def check(self, who, node, said):
-        if node not in self.accepted if node else self.accepted:
+        wanted = self.accepted - (self.cordoned() if who == "offline" else set())
+        if node not in wanted if node else wanted:
             self.faults.append(f"{who}: {node or f'refused: {said}'}")
 
+    def cordoned(self):
+        return {
+            name for name in self.accepted if self.before["Node", name]["spec"].get("unschedulable")
+        }
+
     def check_offline(self):
+        answers = [] if isinstance(self.explained, str) else self.explained["explanations"]
+        verdicts = answers[0]["verdicts"] if answers else {}
+        fitting = {node for node in verdicts if verdicts[node] == "fits"}
+        for name in fitting - self.accepted:
+            pod, node = self.before["Pod", self.draft.name], self.before["Node", name]
+            if NO_VOLUMES in self.kube_said and audit.has_rival_claims(self.before, pod, node):
+                self.accepted.add(name)  # the audit then judges the volumes that it is given
+                self.explained_by.add("another arrangement of volumes")
+        if self.cordoned():
+            self.explained_by.add("a listing's cordon")
+        if fitting != self.accepted - self.cordoned():
+            self.faults.append(f"explain: {verdicts or self.explained}")
         if isinstance(self.placed, str):
             self.check("offline", None, self.placed)
         elif self.placed["placements"]:
             self.check("offline", self.placed["placements"][0]["node"], None)
         else:
             self.check("offline", None, self.placed["unplaced"][0]["message"])
-        answers = [] if isinstance(self.explained, str) else self.explained["explanations"]
-        verdicts = answers[0]["verdicts"] if answers else {}
-        if {node for node in verdicts if verdicts[node] == "fits"} != self.accepted:
-            self.faults.append(f"explain: {verdicts or self.explained}")
 
 
 def _refusal(pod):
@@ -140,7 +159,7 @@ def _moorage(*arguments):
 class Tally:
     def __init__(self):
         self.pods, self.features, self.reasons = Counter(), Counter(), Counter()
-        self.disagreements = []
+        self.disagreements, self.explained = [], Counter()
 
     def add(self, case):
         if case.accepted is None:
@@ -148,6 +167,7 @@ class Tally:
             self.reasons[f"an error: {case.kube_said[-60:]}", False] += 1
             return
         is_placed = bool(case.accepted)
+        self.explained.update(case.explained_by)
         self.pods["placed" if is_placed else "refused"] += 1
         self.features.update((feature, is_placed) for feature in case.draft.features)
         causes = case.kube_said.partition("available: ")[2].partition(". ")[0].rstrip(".")
@@ -169,6 +189,7 @@ class Tally:
             f"{pods['skipped']:,} skipped for an error of kube-scheduler's; "
             f"{len(self.disagreements):,} disagreements"
         )
+        lines += (f"{count:,} differed by {why}" for why, count in self.explained.items())
         return "\n".join(lines)
 
 

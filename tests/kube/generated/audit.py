@@ -40,17 +40,40 @@ def _of_volume(objects, claim, node):
         yield "is unbound"
         return
     volume = objects["PersistentVolume", asked["volumeName"]]
-    given, labels = volume["spec"], volume["metadata"].get("labels", {})
-    if not _selects(given.get("nodeAffinity", {}).get("required"), node):
+    if not _is_within_reach(volume, node):
         yield "has a volume that the node cannot reach"
-    if not (
+    if not _is_asked_for(volume, asked):
+        yield "has a volume that it did not ask for"
+
+
+def has_rival_claims(objects, pod, node):
+    """Whether one claim may take the volume that another needs, though it had a choice."""
+    free = [
+        volume
+        for volume in objects.of_kind("PersistentVolume")
+        if "claimRef" not in volume["spec"] and _is_within_reach(volume, node)
+    ]
+    choices = [
+        {volume["metadata"]["name"] for volume in free if _is_asked_for(volume, claim["spec"])}
+        for claim in objects.volume_claims(pod)
+        if not claim["spec"].get("volumeName")
+    ]
+    return any(one & other and one - other for one in choices for other in choices)
+
+
+def _is_within_reach(volume, node):
+    return _selects(volume["spec"].get("nodeAffinity", {}).get("required"), node)
+
+
+def _is_asked_for(volume, asked):
+    given, labels = volume["spec"], volume["metadata"].get("labels", {})
+    return (
         all(given[key] == asked[key] for key in ("storageClassName", "volumeMode"))
         and _bytes(given["capacity"]["storage"])
         >= _bytes(asked["resources"]["requests"]["storage"])
         and set(given["accessModes"]) >= set(asked["accessModes"])
         and labels.items() >= asked.get("selector", {}).get("matchLabels", {}).items()
-    ):
-        yield "has a volume that it did not ask for"
+    )
 
 
 def _devices(objects):

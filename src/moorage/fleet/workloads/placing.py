@@ -13,6 +13,7 @@ from moorage.model.errors import Conflict, InvalidInput, Refusal, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.records import Placement
 from moorage.model.workload import Workload, key_of, spec_of
+from moorage.placement.filters.claims import AttachLimit
 from moorage.placement.filters.nodes import NodeQuota
 from moorage.placement.filters.trace import could_pass
 
@@ -44,12 +45,16 @@ def place_or_enqueue(state: FleetState, workload: Workload, since: float) -> Pla
 
 
 def still_fits(state: FleetState, old: Placement, workload: Workload) -> bool:
-    """Whether `workload` could take over that room. No quota or reservation has a say in it."""
+    """Whether `workload` could take over that room. No quota or reservation has a say in it.
+
+    Nor has an attach limit: the volumes are bound by now, and can go nowhere else.
+    """
     engine, row = state.engine, state.engine.account_of(old).row
     with Transaction(state) as what_if:
         what_if.remove(old)
         filters = structs.replace(engine.filters(spec_of(workload)), timed=())
-        return all(f.mask(engine)[row] for f in filters if not isinstance(f, NodeQuota))
+        judged = (f for f in filters if not isinstance(f, NodeQuota | AttachLimit))
+        return all(f.mask(engine)[row] for f in judged)
 
 
 def check_new(state: FleetState, workload: Workload) -> None:
