@@ -99,7 +99,9 @@ def test_near_uses_the_fewest_domains_at_each_level(apart):
 def full_fleet(rng, clock):
     """Its tenants a and b are under lab, c stands alone, and d has no guarantee."""
     hosts = random_hosts(rng, rng.randint(2, 4))
-    fleet = fleet_of(rng, hosts, clock=clock, victim_order=rng.choice(("newest", "longest")))
+    fleet = fleet_of(
+        rng, hosts, clock=clock, victim_order=rng.choice(("newest", "longest", "fewest"))
+    )
     capacity, units = sum(host.gpu for host in hosts), []
     for index in range(12):
         clock.now += 1

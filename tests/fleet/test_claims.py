@@ -252,3 +252,13 @@ def test_members_share_a_deadline_when_the_last_unconfirmed_is_released(clock):
 def test_a_dry_run_refuses_a_label_that_no_node_has(clock):
     with pytest.raises(InvalidInput, match="within: no node has the label 'rak'"):
         fleet_of(clock, 1).victims(Gang("g", [Workload("m", gpu=1)], within="rak"))
+
+
+@pytest.mark.parametrize(("order", "victims"), [("newest", ["g-1", "g-2"]), ("fewest", ["single"])])
+def test_under_fewest_a_single_job_spares_a_newer_gang(clock, order, victims):
+    fleet = Fleet([Node(name, gpu=8) for name in "abc"], victim_order=order, clock=clock)
+    low = Workload("single", gpu=8, preemptible=True)
+    fleet.place(low)
+    fleet.place_gang(Gang("g", [low.named("g-1"), low.named("g-2")]))
+    found = fleet.victims(Workload("urgent", gpu=8, priority=1))
+    assert sorted(victim.workload for victim in found) == victims

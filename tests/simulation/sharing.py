@@ -36,7 +36,7 @@ class SharingSimulation:
             "clock": lambda: self.now,
             "strategy": rng.choice(("binpack", "spread", "tight")),
             "queue_order": self.order,
-            "victim_order": rng.choice(("newest", "longest")),
+            "victim_order": rng.choice(("newest", "longest", "fewest")),
             "queue_aging": 300,
             "usage_half_life": 200,
         }

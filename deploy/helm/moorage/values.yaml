@@ -13,7 +13,7 @@ bindTimeout: 600s # how long room is held while volumes bind
 
 # Evict our own pods, by priority and for guarantees. Only then does the account get the right to evict.
 preempt: false
-victimOrder: newest # or longest
+victimOrder: fewest # or newest, longest
 maxGrace: 10m # the most time that a victim gets to stop
 
 # The settings file. An upgrade that changes it reaches the running pods with no restart, once their

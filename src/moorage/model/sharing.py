@@ -12,7 +12,7 @@ from moorage.model.quantities import Amounts
 from moorage.model.tenant import check_quota
 
 QueueOrder = Literal["arrival", "fair"]
-VictimOrder = Literal["newest", "longest"]
+VictimOrder = Literal["newest", "longest", "fewest"]
 WaitReason = Literal["room", "quota", "guarantee", "reservation", "victims"]
 
 DEFAULT_GRACE = 30  # seconds, for a victim that asked for none

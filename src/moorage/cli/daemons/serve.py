@@ -51,7 +51,8 @@ def serve(
         str | None, Option(metavar="TIME", help="Of a tenant's recent use, under fair (7d).")
     ] = None,
     victim_order: Annotated[
-        str | None, Option(metavar="ORDER", help="Preempt the newest (the default) or longest.")
+        str | None,
+        Option(metavar="ORDER", help="Preempt the newest (the default), longest or fewest."),
     ] = None,
     max_grace: Annotated[
         str | None, Option(metavar="TIME", help="The most that a victim gets to stop (10m).")

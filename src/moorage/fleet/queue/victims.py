@@ -13,7 +13,8 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -31,7 +32,9 @@ from moorage.placement.filters.nodes import NodeQuota
 
 BUDGET = 12_000  # candidates that are looked at. A search for the job's room counts as 40.
 SEARCH_COST = 40
+MOST_COMPARED = 256  # candidates, by their size
 
+Candidate = tuple[int, float, int, Placement]  # after the keys that order it
 Needed = tuple[list[Unit], list[Placement]]  # victims, and the job's placements without them
 
 
@@ -146,7 +149,10 @@ class VictimSearch:
         gangs_seen, losses = set(), dict[str | None, Losses]()
         spent = defaultdict[str | None, Counter[str]](Counter)
         of_tenants = [self._of_tenant(name, below) for name in below]
-        for *_, placement in heapq.merge(*of_tenants, key=lambda item: item[:3]):
+        candidates = heapq.merge(*of_tenants, key=lambda item: item[:3])
+        if state.sharing.victim_order == "fewest":
+            candidates = self._large_gangs_later(candidates)
+        for *_, placement in candidates:
             self.work += 1
             if self.work > BUDGET:
                 return
@@ -166,14 +172,23 @@ class VictimSearch:
             elif limited_by == "fleet":
                 below[placement.tenant] = -math.inf
 
-    def _of_tenant(
-        self, name: Name, below: Mapping[Name, float]
-    ) -> Iterator[tuple[int, float, int, Placement]]:
-        """Its candidates, after the keys that order them. The walk may lower `below` meanwhile."""
+    def _large_gangs_later(self, candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+        """Within one priority. A gang goes whole, so a smaller job takes more of it than it needs."""
+
+        def is_large(candidate: Candidate) -> bool:
+            record = self._state.gangs.get((candidate[3].tenant, candidate[3].gang or ""))
+            return record is not None and len(record.gang.members) > len(self._job.members)
+
+        for _, of_one_priority in groupby(candidates, itemgetter(0)):
+            while batch := list(islice(of_one_priority, MOST_COMPARED)):
+                yield from sorted(batch, key=is_large)
+
+    def _of_tenant(self, name: Name, below: Mapping[Name, float]) -> Iterator[Candidate]:
+        """Its candidates. The walk may lower `below` meanwhile."""
         state, now = self._state, self._state.timing.clock()
         tenant, by_priority = state.tree.tenants.get(name or ""), self._candidates.running[name]
         min_run_time = tenant and tenant.min_run_time
-        sign = -1 if state.sharing.victim_order == "newest" else 1
+        sign = 1 if state.sharing.victim_order == "longest" else -1
         for rank, priority in enumerate(sorted(by_priority)):
             placements = by_priority[priority].values()
             if state.sharing.queue_order == "arrival":  # under "fair", tenants' priorities differ
