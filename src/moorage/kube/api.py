@@ -17,6 +17,7 @@ from moorage.kube.kubeconfig import current_context, default_source
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
 
 T = TypeVar("T")
+R = TypeVar("R", bound=objects.Resource)
 
 CALL_SECONDS = 20
 WATCH_SECONDS = 60  # the server then closes it, so a connection that has died is soon noticed
@@ -132,8 +133,8 @@ class Api:
             query["continue"] = page.metadata.more
 
     async def watch(
-        self, path: str, kind: type[T], version: str, **query: str
-    ) -> AsyncIterator[tuple[T | None, bool, str]]:
+        self, path: str, kind: type[R], version: str, **query: str
+    ) -> AsyncIterator[tuple[R | None, bool, str]]:
         """Each item, whether it has gone, and its version. None when it opens, and for a bookmark."""
         query |= {"watch": "1", "allowWatchBookmarks": "1", "resourceVersion": version}
         query["timeoutSeconds"] = str(WATCH_SECONDS)
@@ -147,9 +148,11 @@ class Api:
                     for event in (decode(line, _Event) for line in lines):
                         if event.type == "ERROR":
                             raise _error(decode(event.object, dict).get("code", 500), event.object)
-                        version = decode(event.object, _Listing).metadata.version
-                        item = None if event.type == "BOOKMARK" else decode(event.object, kind)
-                        yield item, event.type == "DELETED", version
+                        if event.type == "BOOKMARK":
+                            yield None, False, decode(event.object, _Listing).metadata.version
+                        else:
+                            item = decode(event.object, kind)
+                            yield item, event.type == "DELETED", item.metadata.resource_version
 
     async def _send(
         self, method: str, path: str, body: object, query: dict[str, str], seconds: float

@@ -31,9 +31,7 @@ from moorage.model.records import spec_in
 
 T = TypeVar("T")
 
-AT_ONCE = (
-    500  # nodes, and pods, in one call of `catch_up`, so that the lease is renewed between calls
-)
+AT_ONCE = 500  # nodes, and pods, in one `catch_up`, so that the lease is renewed between calls
 
 log = structlog.get_logger()
 
@@ -273,3 +271,5 @@ def _take(stale: dict[T, None], most: int | None = None) -> Iterator[T]:
     for key in list(islice(stale, most)):
         del stale[key]
         yield key
+    if not stale:
+        stale.clear()  # or else each later walk passes all the slots that were deleted

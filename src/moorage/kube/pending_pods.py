@@ -209,8 +209,9 @@ class PendingPods:
         for group in {self._cache.group_of(pod) for pod in failed}:
             if group is not None and not group.bound(self._placements):
                 self.submitter.drop_placeholders(group)
-        for uid in booking.placements.keys() - self._cache.pending.keys():
-            self._cache.changed[uid] = None
+        self._cache.changed |= {
+            uid: None for uid in booking.placements if uid not in self._cache.pending
+        }
         return failed
 
     def retry(self, pods: list[kube.Pod]) -> None:

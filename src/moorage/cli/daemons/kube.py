@@ -1,6 +1,7 @@
 """`moorage kube schedule` and `moorage slurm sync`: the two that run beside Kubernetes."""
 
 import asyncio
+import gc
 import re
 import signal
 from collections.abc import Awaitable, Callable
@@ -42,7 +43,7 @@ def schedule(
         str | None, Option(metavar="FILE", help="Tenants' guarantees and quotas. It may be edited.")
     ] = None,
     queue_order: Annotated[str, Option(help="arrival, or fair.")] = "arrival",
-    victim_order: Annotated[str, Option(help="newest, or longest.")] = "newest",
+    victim_order: Annotated[str, Option(help="fewest, newest or longest.")] = "fewest",
     max_grace: Annotated[str, Option(metavar="TIME", help="The most that a victim gets.")] = "10m",
     bind_timeout: Annotated[
         str,
@@ -133,4 +134,6 @@ def _run(kubeconfig: str | None, program: Callable[["Api"], Awaitable[None]]) ->
                 await program(api)
 
     logs.as_json()
+    gc.freeze()
+    gc.set_threshold(50_000)  # a large cluster is many objects, and few of them are in cycles
     uvloop.run(main())

@@ -43,7 +43,7 @@ class Footprint(Struct, frozen=True, gc=False, cache_hash=True):
         near, apart = pod.spec.affinity.pod_affinity, pod.spec.affinity.pod_anti_affinity
         return cls(
             pod.metadata.namespace,
-            resources.amounts(resources.pod_request(pod)),
+            resources.request_of(pod),
             FrozenMap(pod.metadata.labels),
             tuple(pod_term(pod, term) for term in apart.required),
             tuple(

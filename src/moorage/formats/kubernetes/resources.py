@@ -14,12 +14,28 @@ Exact = dict[str, Fraction]
 GPU_VENDORS = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd"}  # by resource
 
 _RESIZABLE = ("cpu", "memory")
+_NONE = kube.Resources()
 _quantity = lru_cache(maxsize=4_096)(quantities.kubernetes)
 
 
 def allocatable(node: kube.Node) -> Exact:
     room = _exact(node.status.allocatable or node.status.capacity)
     return {name: n for name, n in room.items() if n or name in (*quantities.STANDARD, "pods")}
+
+
+def request_of(pod: kube.Pod) -> Amounts:
+    """`pod_request` in our units. Replicas ask alike, and the exact arithmetic is slow."""
+    spec, status = pod.spec, pod.status
+    is_plain = not (spec.init_containers or spec.overhead or status.container_statuses)
+    if is_plain and spec.resources == status.resources == _NONE and not status.allocated_resources:
+        asked = (own.resources.limits | own.resources.requests for own in spec.containers)
+        return _sum_of(tuple(map(FrozenMap, asked)))
+    return amounts(pod_request(pod))
+
+
+@lru_cache(maxsize=4_096)
+def _sum_of(requests: tuple[Mapping[str, str], ...]) -> Amounts:
+    return amounts(_total(map(_exact, requests)))
 
 
 def pod_request(pod: kube.Pod) -> Exact:

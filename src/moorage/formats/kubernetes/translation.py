@@ -89,7 +89,10 @@ class Translator:
     def bound(self, name: str, footprint: Footprint, uid: str) -> Workload:
         namespace = footprint.namespace
         devices = self.resource_claims.of_bound(namespace, footprint.resource_claims, uid)
-        workload = Workload(name, **self._footprint_fields(footprint, devices.gpu))
+        workload = self.references.remembered(
+            (footprint, devices.gpu),
+            lambda: Workload(name, **self._footprint_fields(footprint, devices.gpu)),
+        ).named(name)
         if not (devices.claims or footprint.volume_claims):
             return workload
         attachments = self.volumes.attachments(namespace, footprint.volume_claims)
