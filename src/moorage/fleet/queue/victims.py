@@ -149,7 +149,7 @@ class VictimSearch:
         gangs_seen, losses = set(), dict[str | None, Losses]()
         spent = defaultdict[str | None, Counter[str]](Counter)
         of_tenants = [self._of_tenant(name, below) for name in below]
-        candidates = heapq.merge(*of_tenants, key=lambda item: item[:3])
+        candidates: Iterator[Candidate] = heapq.merge(*of_tenants, key=lambda item: item[:3])
         if state.sharing.victim_order == "fewest":
             candidates = self._large_gangs_later(candidates)
         for *_, placement in candidates:
