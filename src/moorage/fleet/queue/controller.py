@@ -196,9 +196,12 @@ class Queue(RetryController):
         broken, self._broken = self._broken.union(self.promises.broken(state)), set()
         for id in sorted(broken & reserved.promises.keys()):
             self._break_promise(state, id)
-        for id in filter(self.promises.is_due, reserved.promises):
-            waiting.columns["woken"][waiting.entry_of[id][0].slot] = AWAKE
         self.promises.work = examined = 0
+        # First those whose victims are gone. Or else all that wait would try the room that is theirs.
+        for id in sorted(filter(self.promises.is_due, reserved.promises)):
+            entry = waiting.entry_of[id][0]
+            waiting.columns["woken"][entry.slot] = AWAKE
+            self._serve(state, entry, is_first=True)
         # While no room can be reserved at once, nobody needs to know which entry is first.
         seeks_first = bool(state.time_limited or reserved.heads or state.guarantees.is_counting)
         while waiting.entries:
