@@ -199,9 +199,9 @@ class Queue(RetryController):
         self.promises.work = examined = 0
         # First those whose victims are gone. Or else all that wait would try the room that is theirs.
         for id in sorted(filter(self.promises.is_due, reserved.promises)):
-            entry = waiting.entry_of[id][0]
-            waiting.columns["woken"][entry.slot] = AWAKE
-            self._serve(state, entry, is_first=True)
+            promised = waiting.entry_of[id][0]
+            waiting.columns["woken"][promised.slot] = AWAKE
+            self._serve(state, promised, is_first=True)
         # While no room can be reserved at once, nobody needs to know which entry is first.
         seeks_first = bool(state.time_limited or reserved.heads or state.guarantees.is_counting)
         while waiting.entries:
