@@ -9,8 +9,7 @@ Many small clusters share one API server, and each gets one pod in a round:
 4. The gate is lifted. The live scheduler must bind the pod to one of them, with fitting volumes and
    devices, or refuse it if there is none. A bound pod stays, as part of the next round's state.
 
-Two differences that docs/kubernetes.md explains are counted apart. A listing's cordoned node takes no pod,
-and Moorage tries other arrangements of a pod's volumes.
+Three differences that docs/kubernetes.md explains are counted apart: see `Case.check_offline`.
 """
 
 import argparse
@@ -110,6 +109,10 @@ class Case:
             if NO_VOLUMES in self.kube_said and audit.has_rival_claims(self.before, pod, node):
                 self.accepted.add(name)  # the audit then judges the volumes that it is given
                 self.explained_by.add("another arrangement of volumes")
+        for name in self.accepted - fitting:
+            if verdicts.get(name) == "insufficient_gpu" and audit.lacks_gpus(self.before, name):
+                self.accepted.remove(name)
+                self.explained_by.add("a pod bound beyond its device plugin's GPUs")
         if self.cordoned():
             self.explained_by.add("a listing's cordon")
         if fitting != self.accepted - self.cordoned():

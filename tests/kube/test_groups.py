@@ -181,3 +181,59 @@ def test_what_cannot_be_scheduled_has_its_cause_and_the_others_go_on(items, caus
     cluster = InMemory(node(), *items, pod("other"))
     assert cause in cluster.why("p")
     assert cluster.binds(61) == {"other": "a"}
+
+
+def test_a_replacement_is_not_bound_alone_behind_a_burst_of_other_pods(monkeypatch):
+    cluster = InMemory(node("a"), node("b"), the.pod_group("g", 2), member("p"), member("q"))
+    cluster.binds(), cluster.remove("q"), cluster.put(pod("other", 4)), cluster.binds()
+    cluster.put(member("q2")), cluster.binds()
+    monkeypatch.setattr("moorage.kube.pending_pods.SLICE_SECONDS", 0)
+    cluster.put(*(pod(f"z{index}", 8, priority=1) for index in range(3))), cluster.remove("p")
+    assert cluster.binds() == {}
+
+
+def test_a_leader_is_not_bound_once_the_room_for_its_workers_is_gone():
+    cluster = InMemory(*map(node, "abc"), replica(0))
+    cluster.schedule()
+    cluster.remove(*{*"abc"} - {cluster.bookings[0].placements["w0"].node}, kind="Node")
+    assert cluster.binds() == {"w0": None}
+
+
+@pytest.mark.parametrize("never", "pq")
+def test_a_gang_does_not_preempt_if_any_member_may_not(never):
+    policies = {name: "Never" if name == never else "PreemptLowerPriority" for name in "pq"}
+    members = [member(name, priority=5, preemptionPolicy=policies[name]) for name in "pq"]
+    lower = [pod(f"on-{name}", 4, nodeName=name) for name in "ab"]
+    assert (
+        InMemory(*map(node, "ab"), *lower, the.pod_group("g", 2), *members, preempt=True).evictions(
+            1
+        )
+        == set()
+    )
+
+
+@pytest.mark.parametrize(("nodes", "evicted"), [("ab", set()), ("abc", {"on-b", "on-c"})])
+def test_the_rest_of_a_gang_evicts_only_if_all_of_it_would_then_fit(nodes, evicted):
+    members = (
+        member("p", nodeName="a", priority=5),
+        member("q", priority=5),
+        member("r", priority=5),
+    )
+    lower = [pod(f"on-{name}", 4, nodeName=name) for name in nodes[1:]]
+    cluster = InMemory(*map(node, nodes), *lower, the.pod_group("g", 3), *members, preempt=True)
+    assert cluster.evictions() == evicted
+
+
+def test_a_member_that_a_drain_evicted_is_no_reason_to_evict_the_rest():
+    members = [member(name, nodeName=name) for name in "abc"]
+    cluster = InMemory(*map(node, "abc"), the.pod_group("g", 2), *members, preempt=True)
+    (
+        cluster.schedule(),
+        cluster.evict([cluster.cache.pods["c"]]),
+        cluster.put(node("c", unschedulable=True)),
+    )
+    cluster.put(pod("p", 4, priority=5)), cluster.schedule()
+    cluster.remove("p")
+    cluster.victims.evicting.clear()  # as the preemptor does, once it finds them unneeded
+    cluster.schedule()
+    assert sorted(cluster.put_back) == ["a", "b"]

@@ -65,7 +65,7 @@ def decode(raw: bytes | Raw, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(raw, type=kind)
     except msgspec.ValidationError:  # most likely a null
-        return objects.convert(msgspec.json.decode(raw), kind)
+        return objects.convert(msgspec.json.decode(raw), kind, empty=(None,))
 
 
 class Api:

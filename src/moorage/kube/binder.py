@@ -22,16 +22,17 @@ from moorage.kube.concurrency import for_each
 from moorage.kube.metrics import Metrics
 from moorage.kube.pending_pods import Booking
 from moorage.model.errors import InvalidInput, MoorageError, Unavailable
-from moorage.model.records import spec_in
+from moorage.model.records import Placement, spec_in
 
 AT_ONCE = 32  # bookings that write
 FIRST_RETRY, LONGEST_RETRY = 0.25, 10  # seconds
+LANDS_WITHIN = 65  # seconds: an API server drops a request after 60
 
 log = structlog.get_logger()
 
 
 class Binder:
-    """A booking is given up `timeout` seconds after its first write."""
+    """A booking has `timeout` seconds for its volumes and claims, and as many again for its binds."""
 
     def __init__(
         self, cluster: Cluster, recorder: events.EventRecorder, metrics: Metrics, timeout: float
@@ -43,10 +44,10 @@ class Binder:
         self.undoing: dict[str, asyncio.Event] = {}  # by uid; set when that is over
 
     async def bind(self, booking: Booking) -> None:
-        unbound, deadline = dict.fromkeys(booking.placements, ""), monotonic() + self._timeout
+        unbound = dict.fromkeys(booking.placements, "")
         try:
-            await self._prepare(booking, deadline)
-            await self._bind_all(booking, unbound, deadline)
+            await self._prepare(booking, monotonic() + self._timeout)
+            await self._bind_all(booking, unbound, monotonic() + self._timeout)
         except MoorageError as error:
             unbound = dict.fromkeys(unbound, str(error))
         for uid in booking.placements.keys() - unbound.keys():
@@ -76,6 +77,11 @@ class Binder:
             if cause := self._pending.obstacle(booking, uid):
                 raise InvalidInput(cause)
 
+    def _check_room(self, booking: Booking) -> None:
+        for uid in booking.placements:
+            if cause := self._pending.lost(booking, uid):
+                raise InvalidInput(cause)
+
     # Volumes and claims
 
     async def _prepare(self, booking: Booking, deadline: float) -> None:
@@ -87,21 +93,22 @@ class Binder:
         for over in [self.undoing[uid] for uid in booking.placements if uid in self.undoing]:
             await over.wait()
         placements = [(pod, booking.placements[pod.metadata.uid]) for pod in pods]
-        if placements := [pair for pair in placements if spec_in(pair[1]).claims]:
-            async with self._turns:
-                await self._cluster.settle()
-                self._check(booking, *booking.placements)
-                plans = [partial(claim_writes.next_write, translator, *pair) for pair in placements]
-                await for_each(plans, self._write_all)
+
+        def next_write(pod: kube.Pod, placement: Placement) -> Write | None:
+            self._check_room(booking)
+            return claim_writes.next_write(translator, pod, placement)
+
+        if plans := [partial(next_write, *pair) for pair in placements if spec_in(pair[1]).claims]:
+            await self._cluster.settle()
+            self._check(booking, *booking.placements)
+            await for_each(plans, partial(self._write_all, deadline=deadline))
         booking.wake = changed.set
         while True:
             await self._cluster.settle()
             pods = [pod for pod in pods if not claim_writes.are_volumes_bound(translator, pod)]
             if not pods:
                 return
-            for uid in booking.placements:
-                if cause := self._pending.lost(booking, uid):
-                    raise InvalidInput(cause)
+            self._check_room(booking)
             changed.clear()
             try:
                 await asyncio.wait_for(changed.wait(), deadline - monotonic())
@@ -109,34 +116,41 @@ class Binder:
                 cause = f"the volumes of {pods[0].metadata.name} were not bound in time"
                 raise InvalidInput(f"{cause} ({self._timeout:g} s)") from None
 
-    async def _write_all(self, plan: Callable[[], Write | None]) -> None:
+    async def _write_all(self, plan: Callable[[], Write | None], deadline: float) -> None:
         """A write with no answer is sent again, until the version that it names has been replaced."""
         backoff, in_doubt = Backoff(FIRST_RETRY / 8, LONGEST_RETRY), None
+        cause: MoorageError
         while True:
-            await self._cluster.settle()
-            if (write := in_doubt or plan()) is None:
-                return
-            try:
-                await self._cluster.write_if_unchanged(*write)
-                in_doubt = None
-                continue
-            except Refused as error:
-                if error.status != 409:
-                    raise
-                in_doubt = None
-            except Unavailable as error:
-                log.warning("write failed", of=write.item.path, cause=str(error))
-                in_doubt = write
+            async with self._turns:
+                await self._cluster.settle()
+                if (write := in_doubt or plan()) is None:
+                    return
+                try:
+                    await self._cluster.write_if_unchanged(*write)
+                    in_doubt = None
+                    continue
+                except Refused as error:
+                    if error.status != 409:
+                        raise
+                    in_doubt, cause = None, error
+                except Unavailable as error:
+                    log.warning("write failed", of=write.item.path, cause=str(error))
+                    in_doubt, cause = write, error
             await asyncio.sleep(backoff.next_delay())
             # A 409 may mean that our own earlier try has landed, so wait until the cache shows what has.
-            while not in_doubt and self._cluster.is_latest(write.item):
+            while not in_doubt and self._cluster.is_latest(write.item) and monotonic() < deadline:
                 await asyncio.sleep(backoff.next_delay())
+            if monotonic() >= deadline:
+                await asyncio.sleep(LANDS_WITHIN if in_doubt else 0)
+                raise InvalidInput(f"{write.item} could not be written: {cause}")
 
     async def undo_claims(self, pod: kube.Pod) -> None:
         """`undoing` must have its uid."""
         try:
             if write := claim_writes.next_undoing(self._cache.translator, pod):
-                await self._write_all(partial(next, iter([write]), None))
+                await self._write_all(
+                    partial(next, iter([write]), None), monotonic() + self._timeout
+                )
         except MoorageError as error:
             log.warning("cannot free a claim", pod=str(pod), cause=str(error))
         self.undoing.pop(pod.metadata.uid).set()
@@ -147,18 +161,26 @@ class Binder:
         """Takes out of `unbound` those that are bound, and notes the causes for the others."""
         backoff, trying, is_first = Backoff(FIRST_RETRY / 8, LONGEST_RETRY), set(unbound), True
 
+        failed: list[tuple[kube.Pod, MoorageError]] = []
+
         async def bind(uid: str) -> None:
             await self._cluster.settle()
             if cause := self._pending.obstacle(booking, uid):
                 unbound[uid] = cause
                 trying.remove(uid)
-            elif (failure := await self._bind(self._cache.pending[uid], booking)) is None:
+            elif failure := await self._bind(pod := self._cache.pending[uid], booking):
+                failed.append((pod, failure))
+            else:
                 del unbound[uid]
                 trying.remove(uid)
-            else:
-                unbound[uid] = str(failure)
-                if not (booking.keeps_room or _is_conflict(failure)):
-                    trying.remove(uid)
+
+        async def look_into(attempt: tuple[kube.Pod, MoorageError]) -> None:
+            uid, failure = attempt[0].metadata.uid, attempt[1]
+            unbound[uid] = str(failure)
+            if await self._is_bound_after(*attempt):
+                del unbound[uid]
+            if uid not in unbound or not (booking.keeps_room or _is_conflict(failure)):
+                trying.remove(uid)
 
         while trying and (is_first or monotonic() < deadline):
             if not is_first:
@@ -168,10 +190,11 @@ class Binder:
                     await self._cluster.settle()
                     self._check(booking, *trying)
                 await for_each([uid for uid in unbound if uid in trying], bind)
+            while failed:  # which may take long, and so has no turn
+                await look_into(failed.pop())
             is_first = False
 
     async def _bind(self, pod: kube.Pod, booking: Booking) -> MoorageError | None:
-        """An error only if the pod is not bound, and this bind can no longer take effect."""
         own, node = pod.metadata, booking.placements[pod.metadata.uid].node
         binding = {
             "metadata": {"name": own.name, "uid": own.uid, "resourceVersion": own.resource_version},
@@ -183,7 +206,7 @@ class Binder:
             if not _is_conflict(error):
                 log.warning("bind failed", pod=str(pod), node=node, cause=str(error))
                 self._metrics.failed_binds.inc()
-            return None if await self._is_bound_after(pod, error) else error
+            return error
         self._metrics.binds.inc()
         self._events.record(pod, "Normal", "Scheduled", f"assigned {pod} to {node}")
         return None

@@ -233,7 +233,10 @@ class ClusterCache:
         self._gone.pop(uid, None), self.spared.pop(uid, None)
 
     def _apply_claim(self, namespace: str, name: str) -> None:
-        """A claim keeps its devices through its pods, so preempting them frees those. Else by a hold."""
+        """A claim keeps its devices through its pods, so preempting them frees those.
+
+        If it has a pod that is not charged, or none, the inventory holds them.
+        """
         claim, own = self.references.get(dra.ResourceClaim, name, namespace), f"{namespace}/{name}"
 
         def keeps_it(uid: str) -> bool:

@@ -12,6 +12,7 @@ from moorage.model.records import Placement
 from moorage.model.workload import key_of
 
 LINE_SECONDS = 1  # for which places in line and start times are not worked out again
+LAST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 SEPARATOR = ". Place in line: "
 
 
@@ -38,7 +39,9 @@ class Explainer:
         waiter = placement
         if placement.gang is not None:
             first = state.gangs[placement.tenant, placement.gang].gang.members[0]
-            waiter = state.placements[key_of(first)]
+            waiter = state.placements.get(key_of(first), placement)
+        if waiter.id not in self._queue.waiting.entry_of:
+            return None  # its gang has lost its first member, and is about to be submitted anew
         if (as_of := (state.journal.last, len(state.engine.reservations))) != self._reasons_as_of:
             self._reasons, self._reasons_as_of = Reasons(state, self._queue), as_of
         reason, message = self._reasons.of(self._queue.waiting.entry_of[waiter.id][0])
@@ -54,5 +57,9 @@ class Explainer:
             self._starts = expected_starts(self._state, self._queue, set(self._places))
             self._line_as_of = now
         start, _ = self._starts.get(waiter.id, (None, []))
-        when = start and datetime.fromtimestamp(start, UTC).strftime(". Should start by %FT%TZ")
+        when = (
+            start
+            and start < LAST_DATE
+            and datetime.fromtimestamp(start, UTC).strftime(". Should start by %FT%TZ")
+        )
         return f"{SEPARATOR}{self._places[waiter.id]:,}{when or ''}"

@@ -79,6 +79,8 @@ class PendingPods:
         if booking is not None:
             booking.changed.add(uid)
             booking.wake()
+            if booking.is_running and self._placements.get(uid) is None:
+                self._keep_devices(booking.placements[uid], is_kept=True)
         if uid in cache.pending:
             if booking is None and uid not in self._backing_off:
                 group = cache.group_of(cache.pending[uid])
@@ -88,6 +90,17 @@ class PendingPods:
             self.bookings.pop(uid, None)
             if uid not in cache.bound.node_of:
                 self._placements.release(uid)
+
+    def _keep_devices(self, booked: Placement, *, is_kept: bool) -> None:
+        """Its node is gone, and yet a write of its claims may still land."""
+        state = self._placements.state
+        for claim in (claim for claim in spec_in(booked).claims if claim.kind == "device"):
+            name, allocation = (
+                f"{booked.workload} {claim.name}",
+                claim.allocation if is_kept else None,
+            )
+            if state.engine.inventories["device"].hold(name, allocation):
+                state.items_freed()
 
     def _submit_later(self, key: str | GroupKey) -> None:
         self._to_submit[key], self._is_sorted = None, False
@@ -104,9 +117,25 @@ class PendingPods:
         if tick:
             self._end_holds()
             cycle.tick()
+        # The queue may have placed a member of a group that has changed, and must be formed anew.
+        while stale := list(filter(self._has_new_room, self._to_submit)):
+            for key in stale:
+                del self._to_submit[key]
+                with cycle:
+                    submitted += self._submit(key)
         changes = self._placements.state.journal.take()
         bookings = self._bookings_in(changes)
         return Outcome(bookings, [uid for uid in submitted if uid not in self.bookings], changes)
+
+    def _has_new_room(self, key: str | GroupKey) -> bool:
+        group = self._cache.groups.get(key) if isinstance(key, GroupKey) else None
+        return group is not None and any(
+            uid in self._cache.pending
+            and uid not in self.bookings
+            and (own := self._placements.get(uid))
+            and own.node
+            for uid in group.pods
+        )
 
     def _next_to_submit(self, until: float) -> Iterator[str | GroupKey]:
         if not self._is_sorted:
@@ -181,6 +210,13 @@ class PendingPods:
             return "a pod is no longer pending"
         if placement is None or placement.id != booked.id or placement.state == "stopping":
             return f"the room on {booked.node} is lost"
+        group = self._cache.group_of(pod := self._cache.pending[uid])
+        if (
+            group
+            and groups.is_leader(pod)
+            and not all(map(self._placements.get, group.placeholders))
+        ):
+            return "the room for its workers is lost"
         return None
 
     def obstacle(self, booking: Booking, uid: str) -> str | None:
@@ -201,6 +237,8 @@ class PendingPods:
     def finish(self, booking: Booking, unbound: list[str]) -> list[kube.Pod]:
         """Its writes are over. Free the room of the pods `unbound`, and return those to `retry`."""
         booking.is_running = False
+        for booked in booking.placements.values():
+            self._keep_devices(booked, is_kept=False)
         failed = [self._cache.pending[uid] for uid in unbound if uid in self._cache.pending]
         for uid in (pod.metadata.uid for pod in failed):
             del self.bookings[uid]

@@ -36,8 +36,8 @@ class Group:
         return [placement for placement in found if placement and placement.state != "stopping"]
 
     def new_gang_name(self) -> str:
-        """An earlier gang of this group may still be stopping."""
-        return f"{self.key.name[:200]}#{next(_numbers)}"
+        """An earlier gang of this group may still be stopping, and the group's own name may be any text."""
+        return f"gang#{next(_numbers)}"
 
     def join_gang(self, placements: Placements) -> None:
         state, found = placements.state, map(placements.get, [*self.pods, *self.placeholders])

@@ -12,6 +12,7 @@ from msgspec import structs
 from moorage.fleet import transaction
 from moorage.fleet.gangs import commands as gangs
 from moorage.fleet.gangs.search import GangSearch, Job
+from moorage.fleet.queue import line
 from moorage.fleet.workloads import placing
 from moorage.formats.kubernetes import groups
 from moorage.formats.kubernetes import objects as kube
@@ -23,7 +24,7 @@ from moorage.kube.pod_groups import Group
 from moorage.model.errors import InvalidInput
 from moorage.model.gangs import Gang, GangRecord
 from moorage.model.records import Placement
-from moorage.model.workload import Workload
+from moorage.model.workload import Workload, assemble, spec_of
 
 
 class Submitter:
@@ -128,6 +129,8 @@ class Submitter:
             cause = f"{pod.metadata.name} {workloads[pod.metadata.uid]}"
             raise InvalidInput(f"waits for its group {group.key.name}, in which {cause}") from None
         members = list(charged_once(ready[pod.metadata.uid] for pod in pods))
+        if not all(spec_of(member).may_preempt for member in members):
+            members = list(map(_never_preempting, members))
         placeholders = self._placeholders_for(group, pods[0], rule.size - len(members))
         gang = Gang("new", members + placeholders, rule.within, rule.near, stop_together=False)
         first = self._placements.get(members[0].name)
@@ -159,21 +162,33 @@ class Submitter:
                 self._block(pod, workload)
             else:
                 joining.append((pod, groups.confined(workload, domain)))
+        missing = rule.size - len(bound) - len(group.in_phase("Succeeded"))
+        rest = [workload for _, workload in joining[: max(missing, 0)]]
         if group.is_new:
-            missing = rule.size - len(bound) - len(group.in_phase("Succeeded"))
-            rest = [workload for _, workload in joining[: max(missing, 0)]]
             leader = next(filter(groups.is_leader, group.live()), None)
             future = self._placeholders_for(group, leader, missing - len(rest)) if leader else []
             self._finish_gang(group, rest, [groups.confined(own, domain) for own in future])
+        if missing > 1 and group.key.api != "lws" and not self._could_all_fit(rest, missing):
+            joining = [(pod, _never_preempting(workload)) for pod, workload in joining]
         for pod, workload in joining:
             if group.placeholders and self._placements.get(workload.name) is None:
                 self._take_over(group.placeholders.pop(), workload)
             self._submit(pod, workload)
 
+    def _could_all_fit(self, rest: list[Workload], missing: int) -> bool:
+        """With victims. The missing pods queue singly, and none may evict unless all would then fit."""
+        queue = self._placements.cycle.queue
+        found = [placement for own in rest if (placement := self._placements.get(own.name))]
+        if any(own.node or own.id in queue.reservations.promises for own in found):
+            return True  # that was judged before
+        return len(rest) == missing and bool(line.victims_for(self._state, queue, Job(rest)))
+
     def _finish_gang(
         self, group: Group, rest: list[Workload], placeholders: list[Workload]
     ) -> None:
-        """The last leader had bound a part of it. In turn, a small member could take a large one's room."""
+        """The last leader had bound a part of it. Placed one by one, a small pod could take the only room
+        that a large one has, so the rest are placed together.
+        """
         for member in rest + placeholders:
             self._placements.expect(member)
         group.placeholders = [placeholder.name for placeholder in placeholders]
@@ -209,6 +224,10 @@ class Submitter:
     def drop_placeholders(self, group: Group) -> None:
         while group.placeholders:
             self._placements.release(group.placeholders.pop())
+
+
+def _never_preempting(workload: Workload) -> Workload:
+    return assemble(workload.name, structs.replace(spec_of(workload), may_preempt=False))
 
 
 def _waits_for_first(group: Group) -> str:

@@ -122,9 +122,10 @@ class Victims:
         ]
 
     def _is_partly_evicted(self, group: Group) -> bool:
-        if any(map(_is_evicted, group.pods.values())):
-            return True
+        """By us. A member that a drain has evicted is no reason to evict the rest."""
         marked = list(filter(self._cache.bound.is_marked, group.pods.values()))
+        if marked and any(map(_is_evicted, group.pods.values())):
+            return True
         has_unmarked = any(
             pod.spec.node_name and not self._cache.bound.is_marked(pod) for pod in group.live()
         )

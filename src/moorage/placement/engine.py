@@ -235,6 +235,10 @@ class Engine:
     def check_resource_limit(self, resources: Collection[str]) -> None:
         """Each kind of resource has its columns, so their number is limited."""
         if len(self.columns.free.keys() | resources) > limits.RESOURCES:
+            for account in self.accounts.values():  # forget those that only past workloads had
+                account.free = {
+                    r: n for r, n in account.free.items() if n or r in account.allocatable
+                }
             of_nodes = (account.free for account in self.accounts.values())
             if len(set(STANDARD).union(resources, *of_nodes)) > limits.RESOURCES:
                 cause = f"a fleet is limited to {limits.RESOURCES} kinds of resource"

@@ -61,6 +61,18 @@ def has_rival_claims(objects, pod, node):
     return any(one & other and one - other for one in choices for other in choices)
 
 
+def lacks_gpus(objects, node):
+    """Whether its pods were bound with more GPUs than its device plugin offers."""
+    pods = (pod["spec"] for pod in objects.of_kind("Pod") if pod["spec"].get("nodeName") == node)
+    limits = (
+        own["resources"].get("limits", {})
+        for spec in pods
+        for own in spec["containers"] + spec.get("initContainers", [])
+    )
+    offered = objects["Node", node]["status"]["allocatable"].get("nvidia.com/gpu", 0)
+    return sum(int(own.get("nvidia.com/gpu", 0)) for own in limits) > int(offered)
+
+
 def _is_within_reach(volume, node):
     return _selects(volume["spec"].get("nodeAffinity", {}).get("required"), node)
 

@@ -145,13 +145,14 @@ class Program:
         except RuntimeError:  # the runtime's own limit on loops
             self._spare = -1
             return self.matches(device)
-        took = min(
-            thread_time() - started, SPARE_SECONDS / 10
-        )  # or one garbage collection would do
+        took = min(thread_time() - started, SPARE_SECONDS / 10)  # one pause must not use it all up
         self._spare = min(self._spare + SECONDS_EACH - took, SPARE_SECONDS)
-        if isinstance(value := result.value(), bool):
+        try:
+            value, is_error = result.value(), result.type().name() == "ERROR"
+        except RuntimeError:  # a type that Python has nothing for, such as an optional
+            value, is_error = None, False
+        if isinstance(value, bool):
             return value
-        is_error = result.type().name() == "ERROR"
         cause = str(value).partition(": ")[2][:200] if is_error else "it gives no boolean"
         raise InvalidInput(f"{self._name} fails: {cause}")
 

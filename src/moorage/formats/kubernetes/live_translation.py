@@ -18,7 +18,7 @@ from moorage.formats.kubernetes.translation import (
     allocatable,
     status_of,
 )
-from moorage.model import fields, pod_labels
+from moorage.model import fields, limits, pod_labels
 from moorage.model.errors import InvalidInput
 from moorage.model.frozen import shared
 from moorage.model.life import Life
@@ -63,8 +63,8 @@ class LiveTranslator(Translator):
         return Life(
             priority=max(pod.spec.priority or 0 for pod in pods),
             preemptible=self.preempt and self._are_preemptible(pods),
-            grace=longest or None,
-            time_limit=None if groups.group_of(pods[0]) else limit,
+            grace=min(longest, limits.SECONDS) or None,
+            time_limit=None if groups.group_of(pods[0]) else limit and min(limit, limits.SECONDS),
         )
 
     def _are_preemptible(self, pods: Sequence[kube.Pod]) -> bool:

@@ -355,22 +355,22 @@ def seconds(timestamp: str) -> float | None:
         return None
 
 
-def convert(plain: object, kind: type[T]) -> T:
+def convert(plain: object, kind: type[T], empty: tuple[str | None, ...] = (None, "")) -> T:
     """Raises `msgspec.ValidationError`. What the API server wrote needs no tidying, which is slow."""
     try:
         return msgspec.convert(plain, kind, strict=False)
     except msgspec.ValidationError:
-        return msgspec.convert(_tidied(plain, ""), kind, strict=False)
+        return msgspec.convert(_tidied(plain, "", empty), kind, strict=False)
 
 
-def _tidied(value: Any, key: str) -> Any:
-    """A null or empty field is left out, a number may stand for text, and YAML's `yes` is true."""
+def _tidied(value: Any, key: str, empty: tuple[str | None, ...]) -> Any:
+    """An `empty` field is left out, a number may stand for text, and YAML's `yes` is true."""
     if isinstance(value, dict):
         if key in _LABEL_MAPS:
-            return {k: "" if v is None else _tidied(v, "") for k, v in value.items()}
-        return {k: _tidied(v, k) for k, v in value.items() if v not in (None, "")}
+            return {k: "" if v is None else _tidied(v, "", empty) for k, v in value.items()}
+        return {k: _tidied(v, k, empty) for k, v in value.items() if v not in empty}
     if isinstance(value, list):
-        return [_tidied(item, "") for item in value if item is not None]
+        return [_tidied(item, "", empty) for item in value if item is not None]
     if isinstance(value, str):
         return _YAML_FLAGS.get(value.lower(), value) if key in _FLAGS else value
     return str(value).lower()

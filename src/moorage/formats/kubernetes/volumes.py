@@ -46,6 +46,7 @@ class VolumeRequest(Struct, frozen=True, cache_hash=True):
     volume_mode: str
     attributes_class: str
     selector: Selector
+    is_provisioned: bool  # its node has been selected already, so no existing volume will do
 
     def __call__(self, item: Item) -> Capacity | None:
         if isinstance(item, Provisioner):
@@ -54,7 +55,8 @@ class VolumeRequest(Struct, frozen=True, cache_hash=True):
         assert isinstance(item, FreeVolume)
         spec = item.volume.spec
         fits = (
-            storage.class_of(item.volume) == self.storage_class
+            not self.is_provisioned
+            and storage.class_of(item.volume) == self.storage_class
             and item.size >= self.size
             and self.access_modes.issubset(spec.access_modes)
             and (spec.volume_mode, spec.volume_attributes_class_name)
@@ -185,8 +187,7 @@ class Volumes:
             raise InvalidInput(f"{needs} is unbound, and does not wait for its first consumer")
         if kept:
             return self._reach(kept)
-        if node := claim.metadata.annotations.get(storage.SELECTED_NODE):
-            return VolumeNeeds(selectors.of_node(node, self._by_name))
+        node = claim.metadata.annotations.get(storage.SELECTED_NODE)
         request = VolumeRequest(
             class_name,
             _size(claim.spec.resources.requests),
@@ -194,9 +195,11 @@ class Volumes:
             claim.spec.volume_mode,
             claim.spec.volume_attributes_class_name,
             selectors.of_labels(claim.spec.selector),
+            bool(node),
         )
         wanted = Claim(kind="volume", name=str(claim), requests=((Request("", request),),))
-        return VolumeNeeds(EVERYTHING, wanted, request.size)
+        nodes = selectors.of_node(node, self._by_name) if node else EVERYTHING
+        return VolumeNeeds(nodes, wanted, request.size)
 
     def _reach(self, volume: storage.PersistentVolume) -> VolumeNeeds:
         return VolumeNeeds(selectors.of_volume(volume, self._by_name))

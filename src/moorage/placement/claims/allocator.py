@@ -9,6 +9,7 @@ from moorage.model.claims import Capacity, Claim, Item, Request, Take
 from moorage.model.errors import InvalidInput
 from moorage.model.frozen import EMPTY
 
+MOST_IN_ALL = 128  # items for one workload, each of which is a level of recursion
 BUDGET = 10_000  # items that are tried
 MOST_TAKES = 32  # of one claim, as in Kubernetes
 
@@ -80,6 +81,8 @@ class Allocator:
     def _take(self, step: int, request: Request, free: Iterable[Choice], count: int) -> bool:
         """`count` more of `free`, and then all later steps. The last is looked for lazily."""
         claim = self._steps[step][0]
+        if sum(map(len, self._chosen)) >= MOST_IN_ALL:
+            raise InvalidInput(f"it needs over the limit of {MOST_IN_ALL} for one workload")
         allowed = (choice for choice in free if self._is_allowed(claim, request, choice.item))
         listed = list(allowed) if count > 1 else []
         for index, choice in enumerate(listed[: 1 - count] if count > 1 else allowed):
