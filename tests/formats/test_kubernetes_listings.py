@@ -197,6 +197,24 @@ def test_a_daemon_sets_pod_is_pinned_and_a_gated_one_does_not_wait(listing):
     assert [w.to_dict()["node"] for w in read_workloads(listing(daemon, gated))] == ["n"]
 
 
+def test_a_spread_counts_only_the_node_that_the_pod_names(listing):
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    spread = {"topologyKey": "host", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+    spread["labelSelector"] = {"matchExpressions": [{"key": "app", "operator": "Exists"}]}
+    new = pod(
+        "new",
+        nodeName=None,
+        affinity={"nodeAffinity": required},
+        topologySpreadConstraints=[spread],
+    )
+    nodes = [node(name) for name in "nm"]
+    for own in nodes:
+        own["metadata"]["labels"]["kubernetes.io/hostname"] = own["metadata"]["name"]
+    path = listing(*nodes, pod(), new)
+    assert read_fleet(path).peek(read_workloads(path)[0]).node == "n"
+
+
 def test_a_rule_about_another_namespace_does_not_bind_the_pods_own(listing):
     term = {"topologyKey": "host", "labelSelector": {}, "namespaces": ["other"]}
     rule = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}

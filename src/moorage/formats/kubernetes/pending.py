@@ -267,6 +267,8 @@ def _is_at_work(controller: kube.Controller, lists_pods: bool) -> bool:
 
 def _with_name_as_pin(spec: kube.PodSpec) -> kube.PodSpec:
     """A DaemonSet's pod names its node in its node affinity. A pin says the same more plainly."""
+    if spec.topology_spread_constraints:  # which count only the nodes that the affinity allows
+        return spec
     affinity = spec.affinity.node_affinity
     match affinity.required.node_selector_terms:
         case [kube.NodeSelectorTerm(rest, [kube.Expression("metadata.name", "In", [node])])]:
