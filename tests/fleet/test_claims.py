@@ -110,6 +110,15 @@ def test_a_refusal_says_that_the_guarantee_has_shrunk(clock):
     assert "Its own guarantee has shrunk to 7.5" in fleet.waiting()[0].message
 
 
+def test_a_waiter_that_cannot_preempt_is_told_that_its_guarantee_has_shrunk(clock):
+    fleet = fleet_of(clock, 2)
+    for tenant in "ab":
+        fleet.put_tenant(tenant, guarantee={"gpu": 8})
+    fleet.drain("n0")
+    submit(fleet, "b", 8), submit(fleet, "a", 8)
+    assert "Its own guarantee has shrunk to 4 gpu" in fleet.waiting()[0].message
+
+
 def test_a_promise_is_dropped_when_a_gpu_of_its_node_is_held(clock):
     fleet = fleet_of(clock, 3)
     fleet.put_tenant("a", guarantee={"gpu": 8})

@@ -153,3 +153,9 @@ def test_the_victim_is_the_one_with_the_device_that_is_needed():
     assert (cluster.evictions(1), cluster.binds()) == (set(), {})
     cluster.patch("has-a", {"status": None}, "ResourceClaim")
     assert (cluster.binds(), cluster.evictions()) == ({"p": "a"}, set())
+
+
+def test_a_template_that_is_missing_is_named():
+    cluster = cluster_of(gpus("a"))
+    cluster.put(pod("p", resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "one"}]))
+    assert cluster.why("p") == "needs the ResourceClaimTemplate one, which is missing"

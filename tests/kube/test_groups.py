@@ -68,7 +68,7 @@ def test_a_replacement_joins_singly_in_the_domain_and_stops_no_peer():
     cluster.remove("c", kind="Node")
     cluster.put(member("q2", annotations=IN_A_RACK))
     assert (cluster.binds(), cluster.evictions()) == ({}, set())
-    assert cluster.why("q2").startswith("needs 4 cpu")
+    assert cluster.why("q2").startswith("joins its gang in rack=r2, and needs 4 cpu")
     cluster.put(*racks(r2="d"))
     assert cluster.binds() == {"q2": "d"}
 

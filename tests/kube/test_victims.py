@@ -83,6 +83,15 @@ def test_a_pod_that_could_never_be_evicted_cannot_borrow(file, spec, borrows):
     cluster.put(pod("p", 1, WEB))
     assert bool(cluster.binds()) == borrows
     assert borrows or "guaranteed to other tenants" in cluster.why("p")
+    assert borrows or cluster.why("p").endswith("and its disruption budget")
+
+
+def test_a_claim_names_the_budget_that_keeps_it_waiting(file):
+    web = [pod(f"w{i}", 2, WEB | {"namespace": "default"}, nodeName="a") for i in (1, 2)]
+    cluster = full(budget(0, maxUnavailable=2), *web)
+    configure(cluster, file, "tenants: [{name: other, guarantee: {cpu: 4}}]")
+    cluster.put(pod("p", 4, {"namespace": "other"}))
+    assert "is kept by a disruption budget" in cluster.why("p")
 
 
 def test_a_guarantee_takes_back_what_was_borrowed_whatever_its_priority(file):

@@ -1,7 +1,7 @@
 """Whether a tenant may take more: its quota, and the guarantees of the others."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from moorage.fleet.state import FleetState
@@ -64,11 +64,7 @@ def refusal(
         message = (
             f"needs {amount} {resource} that is guaranteed to other tenants; "
             "to borrow it, make the workload preemptible"
-        )
-        own = state.guarantees.of(spec.tenant)
-        if own != state.guarantees.declared().get(spec.tenant, own) and resource in own:
-            shrunk = describe(resource, own[resource])
-            message += f". Its own guarantee has shrunk to {shrunk}, since the fleet has too little"
+        ) + shrunk_guarantee(state, spec.tenant, [resource])
     return Refusal(
         workload=name, code=code, message=message, checked=0, reasons=EMPTY, retryable=True
     )
@@ -89,6 +85,16 @@ def _is_bound(state: FleetState, spec: WorkloadSpec) -> bool:
     if spec.life.preemptible or not state.guarantees.is_counting:
         return False
     return tenancy_of(spec, state.engine.tenants).mode != "dedicated"
+
+
+def shrunk_guarantee(state: FleetState, tenant: str | None, resources: Iterable[str]) -> str:
+    """A sentence to add, if the tenant has less of one of these than was declared."""
+    own, declared = state.guarantees.of(tenant), state.guarantees.declared().get(tenant, EMPTY)
+    for resource in resources:
+        if own.get(resource) != declared.get(resource):
+            shrunk = f"{describe(resource, own[resource])} {resource}"
+            return f". Its own guarantee has shrunk to {shrunk}, since the fleet has too little"
+    return ""
 
 
 def _short_of(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from moorage.fleet.queue import line
 from moorage.fleet.queue.expected_starts import expected_starts
 from moorage.fleet.queue.reasons import Reasons
+from moorage.formats.kubernetes.live_translation import PREEMPTIBLE
 from moorage.kube.pending_pods import PendingPods
 from moorage.kube.placements import Placements
 from moorage.model.records import Placement
@@ -47,6 +48,10 @@ class Explainer:
         reason, message = self._reasons.of(self._queue.waiting.entry_of[waiter.id][0])
         if placement.gang is not None:
             message = f"its gang {message}"
+        elif (domain := self._pending.submitter.domains.get(uid)) and domain.requirements:
+            message = f"joins its gang in {domain}, and {message}"
+        if reason == "guarantee":
+            message += f". See its annotation {PREEMPTIBLE}, and its disruption budget"
         return Why(message + self._place_in_line(waiter), reason == "victims")
 
     def _place_in_line(self, waiter: Placement) -> str:

@@ -24,6 +24,7 @@ from moorage.kube.pod_groups import Group
 from moorage.model.errors import InvalidInput
 from moorage.model.gangs import Gang, GangRecord
 from moorage.model.records import Placement
+from moorage.model.selectors import Selector
 from moorage.model.workload import Workload, assemble, spec_of
 
 
@@ -34,10 +35,12 @@ class Submitter:
         self._cache, self._placements, self._state = cache, cache.placements, cache.placements.state
         self._hold = hold
         self.blocked: dict[str, str] = {}  # by uid, the cause
+        self.domains: dict[str, Selector] = {}  # by uid, where a pod must join its gang
         self._translated: dict[str, Workload | InvalidInput] = {}
 
     def forget(self, uid: str) -> None:
         self._translated.pop(uid, None)
+        self.domains.pop(uid, None)
         self.blocked.pop(uid, None)
 
     def translate(self, pod: kube.Pod) -> Workload | InvalidInput:
@@ -162,6 +165,7 @@ class Submitter:
                 self._block(pod, workload)
             else:
                 joining.append((pod, groups.confined(workload, domain)))
+                self.domains[workload.name] = domain
         missing = rule.size - len(bound) - len(group.in_phase("Succeeded"))
         rest = [workload for _, workload in joining[: max(missing, 0)]]
         if group.is_new:

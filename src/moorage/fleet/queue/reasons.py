@@ -74,7 +74,7 @@ class Reasons:
             return "reservation", why.message
         if why.retryable and state.guarantees.claims(waiter.tenant, entry.total):
             return "room", f"{why.message}; it is within its guarantee{self._obstacle(waiter)}"
-        return "room", why.message
+        return "room", why.message + admission.shrunk_guarantee(state, waiter.tenant, entry.total)
 
     def _fits_but_for_reservations(self, waiter: Placement) -> bool:
         state, reservations = self._state, self._queue.reservations
@@ -100,7 +100,8 @@ class Reasons:
         job = job_of(self._state, waiter)
         if VictimSearch(self._state, self._queue.promises.candidates, job).has_enough_in_total():
             return ", but the room that can be freed for it is fragmented"
+        budgets = "is kept by a disruption budget, " * bool(self._state.disruptions_left)
         return (
-            ", but too little can be preempted now: the rest is not preemptible, "
+            f", but too little can be preempted now: the rest is not preemptible, {budgets}"
             "is within its min_run_time, or has yet to stop"
         )

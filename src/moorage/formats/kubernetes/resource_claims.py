@@ -60,6 +60,7 @@ class ResourceClaims:
             template = references.require(dra.ClaimTemplate, template_name, namespace)
             return self._unallocated(own.name, template.spec.spec.devices, is_shared=False)
         if (name := claim_name(pod, own)) is None:
+            references.require(dra.ClaimTemplate, template_name or "", namespace)
             raise InvalidInput(f"waits for its claim {own.name} to be made from its template")
         if not name:
             return None
