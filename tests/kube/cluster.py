@@ -57,8 +57,9 @@ class PerThread(httpx.BaseTransport):
         return self._own[thread].handle_request(request)
 
     def close(self):
-        for transport in list(self._own.values()):
-            transport.close()
+        """Only this thread's: a read of a socket that was closed can take the bytes of a new one."""
+        if own := self._own.get(threading.current_thread()):
+            own.close()
 
 
 class Cluster:
