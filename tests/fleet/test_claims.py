@@ -271,3 +271,11 @@ def test_under_fewest_a_single_job_spares_a_newer_gang(clock, order, victims):
     fleet.place_gang(Gang("g", [low.named("g-1"), low.named("g-2")]))
     found = fleet.victims(Workload("urgent", gpu=8, priority=1))
     assert sorted(victim.workload for victim in found) == victims
+
+
+def test_a_waiter_that_needs_no_resource_takes_no_node_from_the_others(clock):
+    fleet = fleet_of(clock, 2)
+    fleet.place(Workload("idle", selector="zone=nowhere", wait=True))
+    clock.now += 90
+    fleet.tick()
+    assert fleet.place(Workload("next", gpu=1, selector="!zone")).node == "n0"

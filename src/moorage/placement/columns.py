@@ -73,7 +73,9 @@ class Columns:
     ) -> None:
         self.width = width
         self.accounts: list[NodeAccount] = []  # by row; those that are not `present` have left
-        self.present: Mask = np.zeros(width, np.bool_)
+        self._present: Mask = np.zeros(width, np.bool_)
+        self.present = self._present.view()
+        self.present.flags.writeable = False  # filters hand it out as their mask
         self.ready: Mask = np.zeros(width, np.bool_)
         self.down: Mask = np.zeros(width, np.bool_)
         self.held: Mask = np.zeros(width, np.bool_)
@@ -160,7 +162,7 @@ class Columns:
     def write(self, account: NodeAccount) -> None:
         """Mirror all of `account` in its row, which must be blank."""
         row, machine = account.row, account.machine
-        self.present[row] = True
+        self._present[row] = True
         self.track(account.free)
         for resource, capacity in machine.capacity.items():
             self.declared[resource][row] = True
@@ -196,7 +198,7 @@ class Columns:
 
     def blank(self, account: NodeAccount) -> None:
         row = account.row
-        self.present[row] = self.ready[row] = self.down[row] = self.held[row] = False
+        self._present[row] = self.ready[row] = self.down[row] = self.held[row] = False
         self.soft_tainted.discard(row)
         self.closing.discard(row)
         self.grouped.discard(row)

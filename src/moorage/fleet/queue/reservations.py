@@ -195,7 +195,7 @@ def is_feasible(state: FleetState, job: Job) -> bool:
     for spec, count in shapes_of(engine, job.members):
         filters = engine.filters(spec)
         usable = could_pass_if_emptied(engine, filters.room + filters.claims)
-        usable &= engine.passing(filters.node)
+        usable = usable & engine.passing(filters.node)
         copies = (
             counting.copies_when_empty(engine, spec, as_held=True) * usable
             if count > 1
