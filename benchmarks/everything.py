@@ -38,7 +38,7 @@ def main():
         ["outliers", "--release", given.release],
         ["clients"],
         ["dashboard"],
-        ["kube", "speed"],
+        *(["kube", case] for case in ("speed", "soft", "claims", "volumes", "preempt", "gangs")),
         ["scale"],
         ["failover"],
         ["streams"],
