@@ -18,6 +18,7 @@ from moorage.model.workload import key_of, spec_of
 from moorage.placement.affinity.labels import scoped
 from moorage.placement.columns import Columns
 from moorage.placement.node_account import NodeAccount
+from moorage.placement.ports import ports_of
 
 
 def check(fleet):
@@ -44,6 +45,7 @@ def check_engine(engine):
     for account in engine.accounts.values():
         _check_account(account)
     _check_columns(engine)
+    _check_ports(engine)
     _check_groups(
         engine, [p for account in engine.accounts.values() for p in account.placements.values()]
     )
@@ -54,7 +56,10 @@ def _check_lifecycle(state, cycle, placements):
     accounts = state.engine.accounts
     held = {}
     for each in placements:
-        if each.tenant is not None:
+        is_spared = (
+            accounts[each.node].status == "down" and "moorage/replica" in each.request.labels
+        )
+        if each.tenant is not None and not is_spared:
             for name in state.tree.chain(each.tenant):
                 held.setdefault(name, Counter()).update(
                     quotas.usage_of(spec_of(each.request), each)
@@ -203,6 +208,25 @@ def _check_columns(engine):
     assert (live.soft_tainted, live.grouped) == (fresh.soft_tainted, fresh.grouped)
     assert (live.held_gpu == fresh.held_gpu).all()
     assert (live.linked_gpu == fresh.linked_gpu).all()
+
+
+def _check_ports(engine):
+    used = {}
+    for account in engine.accounts.values():
+        for placement in account.placements.values():
+            used.setdefault(account.machine.address or account, Counter()).update(
+                ports_of(placement)
+            )
+    assert engine.ports._used == {address: own for address, own in used.items() if own}
+    for account in engine.accounts.values():
+        own = used.get(account.machine.address or account, Counter())
+        assert account.port_clashes == tuple(sorted(port for port in own if own[port] > 1))
+        assert (account in engine.ports.exhausted) == all(
+            own[port] for port in account.machine.ports
+        )
+        assert all(
+            mask[account.row] == (not own[port]) for port, mask in engine.ports._masks.items()
+        )
 
 
 def _picks(tenant, selector, workload):

@@ -3,6 +3,14 @@
 from moorage.fleet.changes import Change, HistoryGone
 from moorage.fleet.fleet import Fleet
 from moorage.fleet.usage import UsageMeter
+from moorage.model.deployments import (
+    Deployment,
+    DeploymentRecord,
+    DeploymentState,
+    Difference,
+    Failure,
+    Replica,
+)
 from moorage.model.drains import UNBOUNDED, Blocker, DrainStatus, GpuHold, Hold, Link, Rollout
 from moorage.model.errors import (
     Conflict,
@@ -15,7 +23,8 @@ from moorage.model.errors import (
     Unplaceable,
 )
 from moorage.model.gangs import Gang, GangRecord, GangState
-from moorage.model.node import Node
+from moorage.model.node import GpuUse, Node
+from moorage.model.programs import Exit, Log
 from moorage.model.records import (
     Assignments,
     Demand,
@@ -41,9 +50,15 @@ __all__ = [
     "Conflict",
     "Demand",
     "Denied",
+    "Deployment",
+    "DeploymentRecord",
+    "DeploymentState",
+    "Difference",
     "DrainStatus",
     "Endpoint",
+    "Exit",
     "Explanation",
+    "Failure",
     "Fleet",
     "Gang",
     "GangRecord",
@@ -51,11 +66,13 @@ __all__ = [
     "Gateway",
     "GatewayState",
     "GpuHold",
+    "GpuUse",
     "HistoryEntry",
     "HistoryGone",
     "Hold",
     "InvalidInput",
     "Link",
+    "Log",
     "MoorageError",
     "Node",
     "NodeState",
@@ -65,6 +82,7 @@ __all__ = [
     "Ranked",
     "RecentUse",
     "Refusal",
+    "Replica",
     "Rollout",
     "Service",
     "Summary",

@@ -26,7 +26,10 @@ def why(fleet):
     return [each.reason for each in fleet.drain_status("a").blockers if each.source == "gateway"]
 
 
-def test_a_workload_is_a_worker_only_while_it_runs_on_a_node_with_no_hold(fleet):
+def test_one_that_cannot_move_is_a_worker_only_while_it_runs_on_a_node_with_no_hold(fleet):
+    fleet.release("w")
+    fleet.place(Workload("w", cpu=1, service="chat", port=80, node="a"))
+    fleet.confirm("w")
     (worker,) = fleet.service("chat").workers
     assert (worker.workload, worker.address, worker.port) == ("w", "a.example", 80)
     assert fleet.service("chat", tenant="acme").workers == ()
@@ -44,14 +47,15 @@ def test_an_original_is_stopped_only_when_every_gateway_has_let_go(fleet):
     beat(fleet)
     fleet.drain("a")
     assert why(fleet) == ["has yet to confirm that it sends nothing"]
+    assert beat(fleet) == ["a"]
     fleet.confirm(fleet.placement("w").replaced_by)
-    assert beat(fleet, a=2) == ["b"]
+    assert beat(fleet, a=2) == ["a", "b"]
     fleet.tick()
     assert (fleet.placement("w").state, why(fleet)) == ("running", ["has 2 requests in flight"])
     for healthy, state in ((False, "running"), (True, "stopping")):
         traffic = [Traffic(fleet.placement("w").replaced_by, "b", 1, healthy)]
         fleet.gateway_heartbeat("g", "chat", traffic=traffic, seen=fleet.last_change())
-        assert (fleet.placement("w").state, why(fleet)) == (state, [])
+        assert (fleet.placement("w").state, not why(fleet)) == (state, healthy)
 
 
 @pytest.mark.parametrize(

@@ -100,12 +100,17 @@ def test_a_movable_workload_goes_to_other_gpus_and_its_neighbours_stay(fleet):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"gpu": 1, "cpu": 5}, {"gpu": 3}, {"gpu": 1, "service": "s", "port": 80}]
+    ("fields", "why"),
+    [
+        ({"gpu": 1, "cpu": 5}, "cannot hold the two at once"),
+        ({"gpu": 3}, "cannot hold the two at once"),
+        ({"gpu": 1, "service": "s", "port": 80}, "needs the port 80"),
+    ],
 )
-def test_a_replacement_never_takes_what_its_original_still_has(fleet, fields):
+def test_a_replacement_never_takes_what_its_original_still_has(fleet, fields, why):
     run(fleet, "w", movable=True, **fields)
     (blocker,) = fleet.drain("n", gpus=[0]).blockers
-    assert "cannot hold the two at once" in blocker.reason
+    assert why in blocker.reason
     fleet.put_node(Node("m", cpu=8, gpu=4))
     assert fleet.placement(fleet.placement("w").replaced_by).node == "m"
 

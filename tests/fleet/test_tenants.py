@@ -41,7 +41,11 @@ def restarted(fleet, clock):
     """As a server loads it: from the last value of each thing."""
     stored = (state_of(fleet).table(kind.type).values() for kind in KINDS)
     copy = Fleet(clock=clock, strategy="manual")
-    restore(state_of(copy), chain(fleet.nodes(), *stored), fleet.last_change())
+    restore(
+        state_of(copy),
+        chain(fleet.nodes(), state_of(fleet).ended.values(), *stored),
+        fleet.last_change(),
+    )
     return copy
 
 

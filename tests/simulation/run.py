@@ -3,7 +3,7 @@
     python -m tests.simulation.run --seeds 0:1000 --steps 10000
 
 Each step is one action of a caller, a machine, a gateway, the network, the clock or the store. With
-`--kind sharing` it runs the simulation of `sharing.py` instead.
+`--kind sharing` or `--kind deployments` it runs the simulation in the file of that name instead.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from pathlib import Path
 
 from moorage import Placement, Workload
 from tests.simulation import checks
+from tests.simulation.deployments import DeploymentSimulation
 from tests.simulation.server import Server
 from tests.simulation.sharing import SharingSimulation
 from tests.simulation.world import SERVICE, Gateway, Machine
@@ -333,7 +334,7 @@ def _folder():
         yield folder
 
 
-KINDS = {"machines": Simulation, "sharing": SharingSimulation}
+KINDS = {"machines": Simulation, "sharing": SharingSimulation, "deployments": DeploymentSimulation}
 
 
 def simulate(seed, steps, reload_every=500, kind="machines", **classes):

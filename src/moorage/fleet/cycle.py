@@ -1,11 +1,13 @@
 """The controllers, and the bracket around every command that runs them."""
 
+from moorage.fleet.deployments.controller import Deployments
 from moorage.fleet.drain.controller import Drains
 from moorage.fleet.drain.rollouts import Rollouts
 from moorage.fleet.gangs.controller import Gangs
 from moorage.fleet.nodes.health import Health
 from moorage.fleet.queue.controller import Queue
 from moorage.fleet.queue.recent_use import RecentUses
+from moorage.fleet.services.leaving import LeavingWorkers
 from moorage.fleet.state import Controller, FleetState
 from moorage.fleet.workloads.expiry import Expiry, ForgetEnded
 from moorage.model.errors import Conflict
@@ -22,14 +24,17 @@ class Cycle:
         self._state = state
         recent_uses = RecentUses()
         self.expiry, self.drains, self.queue = Expiry(), Drains(state), Queue(state, recent_uses)
+        self.deployments = Deployments()
         self.controllers: tuple[Controller, ...] = (
             self.expiry,
             Health(),
+            LeavingWorkers(),
             Rollouts(),
             self.drains,  # before the queue, which would otherwise take all the room that comes free
             Gangs(),
             *([recent_uses] if state.sharing.queue_order == "fair" else []),
             self.queue,
+            self.deployments,  # after the queue, so that a new replica takes no room from what waits
             ForgetEnded(),
         )
         state.set_controllers(self.controllers)

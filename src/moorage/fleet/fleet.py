@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import UNSET, UnsetType, structs
 
-from moorage.fleet import summary, tenant_shares
+from moorage.fleet import applying, summary, tenant_shares
 from moorage.fleet.changes import Change, Journal
 from moorage.fleet.cycle import Cycle
+from moorage.fleet.deployments import commands as deploying
+from moorage.fleet.deployments import status as deployment_status
 from moorage.fleet.drain import gpus as gpu_drains
 from moorage.fleet.drain import holds, rollouts
 from moorage.fleet.drain import status as drain_statuses
@@ -20,15 +22,26 @@ from moorage.fleet.services import gateways
 from moorage.fleet.state import FleetState, Timing, key_from
 from moorage.fleet.tenants import settings as tenant_settings
 from moorage.fleet.workloads import adoption, amending, lifecycle, moving, placing, questions
-from moorage.model import drains, fields, life, limits, profiles, selectors, services
+from moorage.model import drains, fields, life, limits, profiles, programs, selectors, services
 from moorage.model import tenant as tenants
+from moorage.model.deployments import Deployment, DeploymentState, Difference, replica_range
 from moorage.model.drains import DrainStatus, Eviction, Hold, Rollout
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, optional
 from moorage.model.gangs import Gang, GangState
 from moorage.model.life import Duration
-from moorage.model.node import DeviceSharesLike, Node, Report, Status, check_report, parts_of
+from moorage.model.node import (
+    DeviceSharesLike,
+    GpuUse,
+    Node,
+    Report,
+    Status,
+    check_report,
+    gpu_use,
+    parts_of,
+)
 from moorage.model.profiles import Admission
+from moorage.model.programs import Exit
 from moorage.model.quantities import Quantity
 from moorage.model.records import (
     Assignments,
@@ -39,6 +52,8 @@ from moorage.model.records import (
     Ranked,
     State,
     Summary,
+    Until,
+    is_waiting_until,
 )
 from moorage.model.selectors import SelectorLike
 from moorage.model.services import Gateway, GatewayState, Service, Traffic
@@ -188,10 +203,11 @@ class Fleet:
         state: State = "running",
         gpus: Sequence[int] | None = None,
         gpu_share: int | None = None,
+        booked_port: int | None = None,
     ) -> Placement:
         """Enter a workload that is on `node` already. It is charged even if that overbooks."""
         with self._cycle:
-            return adoption.adopt(self._state, workload, node, state, gpus, gpu_share)
+            return adoption.adopt(self._state, workload, node, state, gpus, gpu_share, booked_port)
 
     # Asking
 
@@ -240,10 +256,18 @@ class Fleet:
         with self._cycle as state:
             return lifecycle.confirm(state, state.placement(name, tenant, id))
 
-    def renew(self, name: str, *, tenant: str | None = None, id: int | None = None) -> Placement:
-        """Restart a workload's `ttl`."""
+    def renew(
+        self,
+        name: str,
+        *,
+        tenant: str | None = None,
+        id: int | None = None,
+        ttl: Duration | None = None,
+    ) -> Placement:
+        """Restart a workload's lease: for its own `ttl`, or this once for the one that is given."""
+        seconds = optional("ttl", life.duration, ttl)
         with self._cycle as state:
-            return lifecycle.renew(state, state.placement(name, tenant, id))
+            return lifecycle.renew(state, state.placement(name, tenant, id), seconds)
 
     def pause(self, name: str, *, tenant: str | None = None, id: int | None = None) -> Placement:
         """Charge a running workload at the profile's paused weights.
@@ -330,16 +354,31 @@ class Fleet:
             return self.placement(placement.workload, tenant=tenant)
 
     def wait(
-        self, name: str, *, tenant: str | None = None, timeout: Duration | None = None
+        self,
+        name: str,
+        *,
+        tenant: str | None = None,
+        timeout: Duration | None = None,
+        until: Until = "placed",
     ) -> Placement:
-        """Block while a workload is queued, and tick meanwhile. It is still queued on a timeout."""
+        """Block until a workload is `placed`, `running` or `ended`, or never can be. It ticks meanwhile.
+
+        On a timeout it is returned as it is.
+        """
         left = field("timeout", life.patience, timeout)
+        until = field("until", fields.choice, until, get_args(Until), "state")
+        ticks_at = time.monotonic() + 0.25
         with self._lock:
-            while (placement := self.placement(name, tenant=tenant)).state == "queued" and left > 0:
+            while (
+                is_waiting_until(placement := self.placement(name, tenant=tenant), until)
+                and left > 0
+            ):
                 start = time.monotonic()
-                if not self._state.dequeued.wait(min(left, 0.25)):
+                self._state.wait_for_change(min(left, 0.25))
+                if (now := time.monotonic()) >= ticks_at:
                     self.tick()
-                left -= time.monotonic() - start
+                    ticks_at = now + 0.25
+                left -= now - start
             return placement
 
     # Nodes and tenants
@@ -421,6 +460,82 @@ class Fleet:
                 state.record(new_parent, "updated")
             return tenant if tenant == before else state.record(tenant, "updated")
 
+    def apply(
+        self,
+        *,
+        nodes: Iterable[Node] | None = None,
+        tenants: Iterable[Tenant] | None = None,
+        deployments: Iterable[Deployment] | None = None,
+        prune: bool = False,
+        dry_run: bool = False,
+        tenant: str | None = None,
+    ) -> list[Difference]:
+        """Make the fleet match these, all or nothing, and return what differed. A repeat changes nothing.
+
+        With `prune`, whatever else there is of a kind that is given is removed: of deployments, those of
+        the tenants that are named in them. With `tenant`, the deployments are all that tenant's.
+        """
+        prune, dry_run = field("prune", fields.flag, prune), field("dry_run", fields.flag, dry_run)
+        with self._cycle as state:
+            steps = applying.steps(
+                state, self._cycle.deployments, nodes, tenants, deployments, prune, _tenant(tenant)
+            )
+            for step in () if dry_run else steps:
+                step.take()
+            return [step.difference for step in steps]
+
+    # Deployments
+
+    def scale(
+        self, name: str, replicas: int | Mapping[str, Duration], *, tenant: str | None = None
+    ) -> DeploymentState:
+        """Give a deployment a number of replicas, or a range, until it is next applied."""
+        bounds = field("replicas", replica_range, replicas)
+        with self._lock:
+            with self._cycle as state:
+                deploying.scale(state, deploying.find(state, key_from(name, tenant)), bounds)
+            return self.deployment(name, tenant=tenant)
+
+    def restart(self, name: str, *, tenant: str | None = None) -> DeploymentState:
+        """Replace a deployment's replicas as an update would. It also tries a stalled update again."""
+        with self._lock:
+            with self._cycle as state:
+                deploying.restart(state, deploying.find(state, key_from(name, tenant)))
+            return self.deployment(name, tenant=tenant)
+
+    def rollback(self, name: str, *, tenant: str | None = None) -> DeploymentState:
+        """Return to the revision that the last update started from."""
+        key = key_from(name, tenant)
+        with self._lock:
+            with self._cycle as state:
+                record = deploying.find(state, key)
+                deploying.roll_back(state, record, self._cycle.deployments.placements_of(key))
+            return self.deployment(name, tenant=tenant)
+
+    def remove_deployment(self, name: str, *, tenant: str | None = None) -> None:
+        """Forget a deployment, and ask its replicas to stop."""
+        key = key_from(name, tenant)
+        with self._cycle as state:
+            record = deploying.find(state, key)
+            deploying.remove(state, record, self._cycle.deployments.placements_of(key))
+
+    def deployment(self, name: str, *, tenant: str | None = None) -> DeploymentState:
+        """A deployment with its replicas, and what it waits for."""
+        key, cycle = key_from(name, tenant), self._cycle
+        with self._lock:
+            record, placements = (
+                deploying.find(self._state, key),
+                cycle.deployments.placements_of(key),
+            )
+            return deployment_status.shown(self._state, cycle.queue, record, placements)
+
+    def deployments(self, *, tenant: str | None = None) -> list[DeploymentState]:
+        """Of everyone, or of one tenant."""
+        tenant = _tenant(tenant)
+        with self._lock:
+            own = (key for key in self._state.deployments if tenant in (None, key[0]))
+            return [self.deployment(name, tenant=owner) for owner, name in own]
+
     # Health
 
     def tick(self) -> None:
@@ -439,11 +554,15 @@ class Fleet:
         faults: Mapping[str, str] | None = None,
         seen: int = 0,
         used_gpus: DeviceSharesLike | None = None,
+        unready: Mapping[str, str] | None = None,
+        exits: Mapping[str, Exit] | None = None,
+        gpus: Sequence[GpuUse] | None = None,
     ) -> Assignments:
         """Say that a node is alive, and perhaps which `workloads` really are there.
 
         `seen` is the `last_change` of the assignments that were acted on before that list was made.
-        An agent that runs them also gives, by handle, those `starting` or `paused`, and its `faults`.
+        An agent that runs them also gives, by handle, those `starting` or `paused`, its `faults`, those
+        that fail their `ready` check, and how those that are gone exited. `gpus` is a new reading of each.
         """
         news = Report.parse(None, None, used, cached, used_gpus=used_gpus)
         listing = heartbeats.Listing(
@@ -452,12 +571,24 @@ class Fleet:
             frozenset(field("paused", cached_names, paused, limits.LISTED)),
             field("faults", fields.mapping, faults, fields.name, lambda _, why: fields.text(why)),
             field("seen", fields.whole, seen, 0, limits.AMOUNT),
+            field(
+                "unready",
+                fields.mapping,
+                unready,
+                fields.name,
+                lambda _, why: fields.text(why),
+                limits.LISTED,
+            ),
+            field(
+                "exits", fields.mapping, exits, fields.name, lambda _, own: programs.exit_of(own)
+            ),
         )
+        readings = optional("gpus", fields.items, gpus, gpu_use, limits.DEVICES)
         with self._cycle as state:
             account = state.node(name)
             check_report(account.machine, news)
             return heartbeats.heartbeat(
-                state, account, news, None if workloads is None else listing
+                state, account, news, None if workloads is None else listing, readings
             )
 
     def fence(self, name: str, *, by: str = "admin") -> NodeState:
@@ -604,10 +735,11 @@ class Fleet:
             return gateways.service(self._state, key_from(name, tenant))
 
     def services(self, *, tenant: str | None = None) -> list[Service]:
-        """Those with a workload on a node, of everyone or of one tenant."""
+        """Those with a workload on a node or a deployment, of everyone or of one tenant."""
         tenant = _tenant(tenant)
         with self._lock:
-            keys = (key for key in self._state.services.workers if tenant in (None, key[0]))
+            known = [*self._state.services.workers, *self._state.services.expected]
+            keys = (key for key in dict.fromkeys(known) if tenant in (None, key[0]))
             return [gateways.service(self._state, key) for key in keys]
 
     def gateway_heartbeat(
@@ -619,20 +751,23 @@ class Fleet:
         traffic: Sequence[Traffic] = (),
         seen: int = 0,
         instance: str = "",
+        queued: Mapping[str, int] | None = None,
     ) -> Service:
         """Report a gateway's traffic, and get the workers that it may use from now on.
 
         `seen` is the `last_change` of the answer that it last acted on. `traffic` has each worker of
         that answer, and each other on which it still has requests. Drains wait for those nodes.
-        A second `instance` under one name is kept apart, as `NAME~INSTANCE`.
+        A second `instance` under one name is kept apart, as `NAME~INSTANCE`. `queued` counts the
+        requests that wait, by model, with "" for any. Without it no deployment is scaled down.
         """
         key = _tenant(tenant), field("name", fields.name, name)
         service = field("service", fields.name, service)
         traffic = field("traffic", fields.items, traffic, services.traffic, 2 * limits.LISTED)
         seen = field("seen", fields.whole, seen, 0, limits.AMOUNT)
         instance = field("instance", fields.text, instance, 32)
+        queued = optional("queued", services.queued, queued)
         with self._cycle as state:
-            return gateways.heartbeat(state, key, instance, service, traffic, seen)
+            return gateways.heartbeat(state, key, instance, service, traffic, seen, queued)
 
     def sign_off_gateway(self, name: str, *, tenant: str | None = None, instance: str = "") -> None:
         """Say, as a gateway, that it has stopped with nothing in flight."""
@@ -671,10 +806,16 @@ class Fleet:
         with self._lock:
             return self._state.placement(name, tenant, None)
 
-    def placements(self) -> list[Placement]:
-        """Every tenant's placements that have not ended, oldest first."""
+    def placements(
+        self, *, labels: SelectorLike | None = None, ended: bool = False
+    ) -> list[Placement]:
+        """Every tenant's placements, oldest first. With `ended`, also those that ended lately."""
+        among, ended = (
+            field("labels", selectors.selector, labels),
+            field("ended", fields.flag, ended),
+        )
         with self._lock:
-            return list(self._state.placements.values())
+            return list(questions.listed(self._state, among, ended))
 
     def gang(self, name: str, *, tenant: str | None = None) -> GangState:
         with self._lock:

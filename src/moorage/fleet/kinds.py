@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from moorage.model.deployments import DeploymentRecord
 from moorage.model.drains import Rollout
 from moorage.model.gangs import GangRecord
 from moorage.model.records import NodeState, Placement
@@ -15,7 +16,17 @@ from moorage.model.sharing import Promise, RecentUse
 from moorage.model.tenant import Tenant
 from moorage.model.workload import Key
 
-Value = Placement | NodeState | Tenant | Rollout | Gateway | GangRecord | Promise | RecentUse
+Value = (
+    Placement
+    | NodeState
+    | Tenant
+    | Rollout
+    | Gateway
+    | GangRecord
+    | Promise
+    | RecentUse
+    | DeploymentRecord
+)
 
 V = TypeVar("V")
 
@@ -58,6 +69,13 @@ KINDS: tuple[Kind[Any], ...] = (
         key=lambda record: (record.gang.tenant, record.gang.name),
         tenant=lambda record: record.gang.tenant,
         is_gone=lambda record, _: record.state == "ended",
+    ),
+    Kind(
+        "deployment",
+        DeploymentRecord,
+        key=lambda record: (record.deployment.tenant, record.deployment.name),
+        tenant=lambda record: record.deployment.tenant,
+        is_gone=lambda _, cause: cause == "removed",
     ),
     Kind(
         "promise",

@@ -9,7 +9,7 @@ from moorage.fleet.changes import Change
 from moorage.fleet.kinds import Value
 from moorage.fleet.nodes import health
 from moorage.fleet.state import FleetState
-from moorage.model.records import NodeState, Placement
+from moorage.model.records import NodeState, Placement, spec_in
 
 
 def restore(state: FleetState, values: Iterable[Value], last_change: int) -> None:
@@ -18,6 +18,8 @@ def restore(state: FleetState, values: Iterable[Value], last_change: int) -> Non
     for value in values:
         if isinstance(value, NodeState) and value.status == "ready" and value.heartbeat:
             value = structs.replace(value, missed_beats=0)
+        elif isinstance(value, Placement) and value.node and value.port is None:
+            value = _with_port(value)
         by_type[type(value)].append(value)
     by_type[Placement].sort(key=_order)
     state.engine.expect(len(by_type[NodeState]))
@@ -26,6 +28,12 @@ def restore(state: FleetState, values: Iterable[Value], last_change: int) -> Non
         for value in of_kind:
             state.apply(Change(last_change, "restored", value))
     health.forgive_silence(state)
+
+
+def _with_port(placement: Placement) -> Placement:
+    """In format 1 only its request had the number."""
+    port = spec_in(placement).life.port
+    return structs.replace(placement, port=port) if port else placement
 
 
 def _order(placement: Value) -> tuple[float, int]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from moorage.model.drains import Blocker
 from moorage.model.frozen import EMPTY
+from moorage.model.node import DeviceShares
 from moorage.model.services import Traffic
 
 
@@ -19,14 +20,22 @@ class AgentReports:
     listed_as_of: dict[str, int] = field(default_factory=dict)
     # The pools in mass silence: a tenant's name, or None for the shared nodes.
     braked: set[str | None] = field(default_factory=set)
+    # By node: each GPU's use that nobody booked at the last reading, and what was charged for it.
+    foreign_gpu_use: dict[str, tuple[dict[int, int], DeviceShares | None]] = field(
+        default_factory=dict
+    )
 
 
 @dataclass(frozen=True)
 class GatewayReport:
-    """A gateway's last report, and the `workers` that it had then or was given in answer."""
+    """A gateway's last report, and the `workers` that it had then or was given in answer.
+
+    `queued` counts its waiting requests by model, with "" for any. An older gateway does not say.
+    """
 
     at: float
     traffic: tuple[Traffic, ...]
+    queued: Mapping[str, int] | None = None
     workers: frozenset[str] = frozenset()
 
 

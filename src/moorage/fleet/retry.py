@@ -8,7 +8,7 @@ The queue and the drains both wait through this. An entry that fails goes to sle
     a guarantee      work that is not preemptible ends, or the fleet grows
     a resource       a node with an extended resource is described, if no node had that resource
     its affinity     a workload that one of its rules picks comes or goes, or the domains change
-    its claims       a workload with claims ends, or there are new volumes or devices
+    its claims       a workload with claims or a port ends, or there are new volumes or devices
 """
 
 from collections import Counter
@@ -88,7 +88,7 @@ class RetryController(Controller):
                 self.room_freed(state, account, freed)
         if has_ended:
             self._wake_for_limits(state, new)
-            if spec_in(new).claims or spec_in(new).attachments:
+            if spec_in(new).takes_items or new.rank:
                 self._wake_for_claims(state)
         if self._watched.entries and (
             is_new or has_ended or (old and is_leaving(old)) != is_leaving(new)

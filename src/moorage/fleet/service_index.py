@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from moorage.model.records import Placement, spec_in
+from moorage.model.services import Expected
 from moorage.model.workload import Key
 
 
@@ -14,6 +15,7 @@ def service_of(placement: Placement) -> Key | None:
 class ServiceIndex:
     def __init__(self) -> None:
         self.workers: dict[Key, dict[int, Placement]] = {}  # by id
+        self.expected: dict[Key, dict[str, Expected]] = {}  # by the name of a deployment
         self.last_emptied = 0  # stands for the last change of every service that has no workers
         self._last_change: dict[Key, int] = {}
 
@@ -23,9 +25,24 @@ class ServiceIndex:
             workers.pop(placement.id, None)
         else:
             workers[placement.id] = placement
-        self._last_change[service] = change
         if not workers:
-            del self.workers[service], self._last_change[service]
+            del self.workers[service]
+        self._note_change(service, change)
+
+    def expect(self, service: Key, deployment: str, expected: Expected | None, change: int) -> None:
+        own = self.expected.setdefault(service, {})
+        before = own.pop(deployment, None)
+        if expected is not None:
+            own[deployment] = expected
+        if not own:
+            del self.expected[service]
+        if before != expected:
+            self._note_change(service, change)
+
+    def _note_change(self, service: Key, change: int) -> None:
+        self._last_change[service] = change
+        if service not in self.workers and service not in self.expected:
+            del self._last_change[service]
             self.last_emptied = change
 
     def node_changed(self, placements: Iterable[Placement], change: int) -> None:

@@ -21,6 +21,7 @@ from moorage.fleet.tenants.guarantees import Guarantees
 from moorage.fleet.tenants.quotas import Quotas
 from moorage.fleet.tenants.tree import Tree
 from moorage.model import fields, limits
+from moorage.model.deployments import DeploymentRecord, deployment_of
 from moorage.model.drains import GpuHold, Hold, Rollout
 from moorage.model.errors import NotFound, Superseded
 from moorage.model.fields import quote
@@ -81,7 +82,7 @@ class Aged(NamedTuple):
 class Controller:
     """Something that a fleet does by itself. `cycle.py` lists them, and runs them in order.
 
-    The `_changed` and `_freed` methods only take note of what concerns it, and record nothing. One that
+    The `_changed`, `_freed` and `_reported` methods only take note, and record nothing. One that
     adds the controller to `state.woken` has it reconciled at the end of the same command.
     """
 
@@ -104,6 +105,9 @@ class Controller:
     def items_freed(self, state: "FleetState") -> None:
         """There are more volumes or devices to claim, though no placement has changed."""
 
+    def gateway_reported(self, state: "FleetState", service: Key) -> None:
+        """A gateway of that service has reported, or is gone."""
+
     def reconcile(self, state: "FleetState") -> None:
         """Act on what it has noted."""
 
@@ -117,7 +121,7 @@ class FleetState:
         self, engine: Engine, journal: Journal, timing: Timing, sharing: SharingSettings
     ) -> None:
         self.lock = RLock()
-        self.dequeued = Condition(self.lock)
+        self._changed, self._waiters = Condition(self.lock), 0
         self.engine = engine
         self.journal = journal
         self.timing = timing
@@ -132,6 +136,7 @@ class FleetState:
         self.rollouts: Mapping[str, Rollout] = self.table(Rollout)
         self.gateways: Mapping[Key, Gateway] = self.table(Gateway)
         self.gangs: Mapping[Key, GangRecord] = self.table(GangRecord)
+        self.deployments: Mapping[Key, DeploymentRecord] = self.table(DeploymentRecord)
         engine.tenants = self.table(Tenant)
 
         # Indexes of those.
@@ -150,6 +155,7 @@ class FleetState:
         self.down: set[str] = set()  # nodes
 
         # Known only in memory.
+        self.started_at = timing.monotonic()
         self.agents = AgentReports()
         self.gateway_reports: dict[Key, GatewayReport] = {}
         self.external = ExternalReports()
@@ -163,6 +169,14 @@ class FleetState:
         self._watching_placements = [
             c.placement_changed for c in controllers if type(c).placement_changed is not ignores
         ]
+
+    def wait_for_change(self, seconds: float) -> bool:
+        """With the lock held. False if no placement has changed in that time."""
+        self._waiters += 1
+        try:
+            return self._changed.wait(seconds)
+        finally:
+            self._waiters -= 1
 
     # Finding
 
@@ -254,8 +268,11 @@ class FleetState:
 
     def describe_node(self, account: NodeAccount, machine: Machine) -> None:
         """Its labels and its tenant decide what its workloads count for."""
+        has_moved = machine.address != account.machine.address
         with self._recounting(account):
             self.engine.update_node(account, machine)
+        if has_moved:
+            self.items_freed()  # its ports, for the other nodes at its old address
 
     @contextmanager
     def _recounting(self, account: NodeAccount) -> Iterator[None]:
@@ -267,7 +284,9 @@ class FleetState:
 
     def _count(self, placement: Placement, sign: int) -> None:
         machine = self.engine.account_of(placement).machine
-        if placement.tenant is not None:
+        # A replica that is lost with its node leaves its quota to its replacement.
+        is_spared = placement.node in self.down and deployment_of(placement)
+        if placement.tenant is not None and not is_spared:
             self.quotas.count(placement, machine.labels, sign)
         # Guarantees are shares of the shared nodes, and shrink when one is down. So does the use of them.
         if (
@@ -302,6 +321,10 @@ class FleetState:
         for controller in self._controllers:
             controller.items_freed(self)
 
+    def gateway_reported(self, service: Key) -> None:
+        for controller in self._controllers:
+            controller.gateway_reported(self, service)
+
     def _apply_placement(self, new: Placement) -> None:
         old = self.placements.get((new.tenant, new.workload))
         is_charged = new.node is not None and new.state != "ended"
@@ -328,10 +351,13 @@ class FleetState:
                 self.queued_by_tenant[old.tenant] -= 1
                 if not self.queued_by_tenant[old.tenant]:
                     del self.queued_by_tenant[old.tenant]
-                self.dequeued.notify_all()
+            if self._waiters:
+                self._changed.notify_all()
         if new.state == "ended":
             self.placements.pop(key, None)
             self.ended[key] = new
+            if (new.port or new.rank) and (account := self.engine.accounts.get(new.node or "")):
+                self.engine.ports.note_freed(new, account)
             if len(self.ended) > MOST_ENDED:
                 self.ended.popitem(last=False)
         else:
@@ -372,6 +398,7 @@ class FleetState:
             )
         else:
             self.agents.listed_as_of.pop(name, None)
+            self.agents.foreign_gpu_use.pop(name, None)
         if (is_there and account.status == "down") != (name in self.down):
             with self._recounting(account):
                 self.down ^= {name}

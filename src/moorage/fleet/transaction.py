@@ -12,8 +12,9 @@ from msgspec import structs
 from moorage.fleet import admission
 from moorage.fleet.state import FleetState
 from moorage.fleet.tenants.quotas import usage_of
+from moorage.model.life import PLAIN
 from moorage.model.records import Placement, spec_in
-from moorage.model.workload import Workload, assemble, spec_of
+from moorage.model.workload import Workload, assemble, spec_of, with_port
 from moorage.placement.arrays import Mask
 from moorage.placement.node_account import NodeAccount
 
@@ -110,9 +111,28 @@ def placement_on(state: FleetState, account: NodeAccount, workload: Workload) ->
     placement = Placement(
         0, name, spec.tenant, workload, node, gpus, share, "reserved", expires_at=lease_end
     )
+    if spec.life is not PLAIN:
+        placement = with_life(state, account, placement)
     # However late it is confirmed, it must end in time.
     if engine.reservations or engine.columns.closing:
         ends = (filter.latest_end(engine.columns, account) for filter in engine.filters(spec).timed)
         if (end := min(ends, default=math.inf)) < math.inf:
             return structs.replace(placement, deadline=end - (spec.life.grace or 0))
     return placement
+
+
+def with_life(
+    state: FleetState, account: NodeAccount, new: Placement, port: int | None = None
+) -> Placement:
+    """With its port, which for `auto` may be given, and the time by which it must be ready."""
+    life = spec_in(new).life
+    if life.ready and new.state == "reserved":
+        new = structs.replace(new, ready_by=state.timing.clock() + life.ready.within)
+    if (
+        port := life.port
+        or (life.auto_port and (port or state.engine.ports.choose(account)))
+        or None
+    ):
+        request = with_port(new.request, port) if life.auto_port else new.request
+        new = structs.replace(new, request=request, port=port, address=account.machine.address)
+    return new

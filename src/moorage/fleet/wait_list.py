@@ -25,7 +25,7 @@ _COLUMNS = {
     "is_capped": np.bool_,  # its tenant has one
     "duration": np.float64,
     "is_gang": np.bool_,
-    "has_claims": np.bool_,  # or attachments
+    "has_claims": np.bool_,  # or attachments, or a port
     # Hashes, so that one failure can rule out all entries that are alike.
     "tenant": np.int64,
     "node_filters": np.int64,
@@ -137,7 +137,7 @@ class WaitList:
         self.columns["tenant"][slot] = hash((entry.spec.tenant,))
         self.columns["duration"][slot] = entry.spec.life.duration
         self.columns["is_gang"][slot] = len(entry.specs) > 1 or entry.specs[0][1] > 1
-        self.columns["has_claims"][slot] = any(s.claims or s.attachments for s, _ in entry.specs)
+        self.columns["has_claims"][slot] = any(spec.takes_items for spec, _ in entry.specs)
         self.columns["never_preempts"][slot] = not entry.spec.may_preempt
         self._asked_for.update({*entry.needs, *entry.total})
         for columns, amounts in ((self._needs, entry.needs), (self._totals, entry.total)):

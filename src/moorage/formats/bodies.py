@@ -5,10 +5,12 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import UNSET, Struct, UnsetType
 
 from moorage.model.access import Role, Token
+from moorage.model.deployments import Difference
 from moorage.model.drains import DrainStatus, Eviction, Link
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
-from moorage.model.node import Node, Status
+from moorage.model.node import GpuUse, Node, Status
+from moorage.model.programs import Exit, Log
 from moorage.model.records import NodeState, Placement, State
 from moorage.model.services import Traffic
 from moorage.model.tenant import Tenancy, Tenant
@@ -57,6 +59,7 @@ class Adoption(Body):
     state: State = "running"
     gpus: list[int] | None = None
     gpu_share: int | None = None
+    booked_port: int | None = None
 
 
 class Move(Body):
@@ -81,6 +84,9 @@ class Heartbeat(Body):
     faults: dict[str, str] | None = None
     seen: int = 0
     used_gpus: list[int] | Quantities | None = None
+    unready: dict[str, str] | None = None
+    exits: dict[str, Exit] | None = None
+    gpus: list[GpuUse] | None = None
 
 
 class GatewayHeartbeat(Body):
@@ -88,6 +94,44 @@ class GatewayHeartbeat(Body):
     traffic: tuple[Traffic, ...] = ()
     seen: int = 0
     instance: str = ""
+    queued: dict[str, int] | None = None
+
+
+class Renewal(Body):
+    ttl: float | str | None = None
+
+
+class Declared(Body):
+    """Each item has the fields of a `Node`, a `Tenant` or a `Deployment`. A kind that is left out stays."""
+
+    nodes: list[dict[str, Any]] | None = None
+    tenants: list[dict[str, Any]] | None = None
+    deployments: list[dict[str, Any]] | None = None
+    prune: bool = False
+    dry_run: bool = False
+
+
+class Applied(Struct):
+    differences: list[Difference]
+
+
+class Scale(Body):
+    replicas: int | dict[str, float | str]
+
+
+class LogRequest(Struct):
+    id: str
+    placement: int
+    after: int | None
+
+
+class LogAnswer(Struct):
+    id: str
+    log: Log
+
+
+class LogAnswers(Body):
+    answer: LogAnswer | None = None
 
 
 class Joining(Body):

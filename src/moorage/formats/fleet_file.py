@@ -33,7 +33,7 @@ from moorage.placement.strategies.custom import Scorer
 
 _SETTINGS = ("profile", "strategy", *profiles.SETTINGS, *SharingSettings.__struct_fields__)
 _SECTIONS = ("nodes", "workloads", "tenants", "gangs", *_SETTINGS)
-_ADOPTION = ("state", "gpus", "gpu_share")
+_ADOPTION = ("state", "gpus", "gpu_share", "booked_port")
 
 
 class FleetFile:
@@ -215,6 +215,7 @@ def _placement_fields(placement: Placement, account: NodeAccount) -> dict[str, A
         "gang": placement.gang,
         "gpus": list(placement.gpus),
         "gpu_share": placement.gpu_share if spec.gpu_memory else None,
+        "booked_port": placement.port if spec.life.auto_port else None,
     }
     asked = {key: value for key, value in request.to_dict().items() if key not in where}
     return {key: value for key, value in where.items() if value} | asked

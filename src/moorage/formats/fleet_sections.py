@@ -29,7 +29,7 @@ _GANG = ("name", "tenant", "within", "near", "wait", "stop_together")
 STOP_FIELDS = ("cause", "preempted_by", "stop_by")
 _STOP_CAUSES = (
     "asked", "released", "failed", "expired", "time_limit", "deadline", "replaced", "cancelled",
-    "preempted", "gang", "lost",
+    "preempted", "gang", "lost", "updated", "scaled_down", "removed",
 )  # fmt: skip
 
 

@@ -11,17 +11,29 @@ import msgspec
 
 from moorage.fleet import kinds
 from moorage.fleet.changes import Change
-from moorage.model import fields
+from moorage.model import fields, life
+from moorage.model.deployments import Deployment
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 from moorage.model.node import Node
-from moorage.model.workload import Workload, WorkloadSpec, assemble, spec_of
+from moorage.model.workload import (
+    SECRET,
+    BookedWorkload,
+    Workload,
+    WorkloadSpec,
+    assemble,
+    spec_of,
+    with_port,
+)
 
 T = TypeVar("T")
 
 FIELDS: dict[type, dict[str, None]] = {
-    kind: dict.fromkeys(inspect.signature(kind).parameters) for kind in (Node, Workload)
+    kind: dict.fromkeys(inspect.signature(kind).parameters) for kind in (Node, Workload, Deployment)
 }
+# Older clients take only a number as `port`. So `auto` is sent as `auto_port`, with the booked port.
+FIELDS[Workload]["auto_port"] = None
+NOT_BOOKED = 65_535
 
 
 class Event(msgspec.Struct):
@@ -44,7 +56,8 @@ def _written(spec: WorkloadSpec) -> dict[str, Any]:
         raise InvalidInput(
             "a server cannot allocate resource claims; use moorage place on a listing"
         )
-    return assemble("example", spec).to_dict()
+    written = assemble("example", spec).to_dict()
+    return written | {"port": NOT_BOOKED, "auto_port": True} if spec.life.auto_port else written
 
 
 @lru_cache(maxsize=4_096)
@@ -55,6 +68,9 @@ def _example(written: bytes) -> Workload:
 def workload_from(given: dict[str, Any]) -> Workload:
     """`Workload(**given)`, but quicker where the same fields have come before under other names."""
     rest = dict(given)
+    if fields.optional("auto_port", fields.flag, rest.pop("auto_port", None)):
+        port = fields.optional("port", life.port, rest.get("port"))
+        return with_port(workload_from(rest | {"port": "auto"}), port or NOT_BOOKED)
     name = rest.pop("name")
     written = msgspec.json.encode(rest)
     return _example(written).named(name) if len(written) <= 2_048 else Workload(name, **rest)
@@ -62,8 +78,9 @@ def workload_from(given: dict[str, Any]) -> Workload:
 
 def _to_plain(value: object) -> Any:
     if isinstance(value, Workload):
-        return _written(spec_of(value)) | {"name": value.name}
-    if isinstance(value, Node):
+        written = _written(spec_of(value)) | {"name": value.name}
+        return written | {"port": value.port} if isinstance(value, BookedWorkload) else written
+    if isinstance(value, Node | Deployment):
         return value.to_dict()
     raise InvalidInput(f"{quote(value)} cannot be sent as JSON")
 
@@ -121,6 +138,23 @@ def _closed(kind: Any) -> Any:
             kind.__name__, known, forbid_unknown_fields=True, array_like=array_like
         )
     return kind
+
+
+def without_secrets(text: bytes) -> bytes:
+    """JSON with no value of an `env`, and no line of a log."""
+    if b'"env":{' not in text and b'"last_lines":["' not in text:
+        return text
+    return encode(_hidden(msgspec.json.decode(text), ""))
+
+
+def _hidden(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return [] if key == "last_lines" else [_hidden(item, "") for item in value]
+    if not isinstance(value, dict):
+        return value
+    if key == "env":
+        return dict.fromkeys(value, SECRET)
+    return value if key == "node_quotas" else {k: _hidden(item, k) for k, item in value.items()}
 
 
 def no_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -125,15 +125,18 @@ def record(value: object, known: Collection[str], required: Iterable[str] = ()) 
 
 
 def mapping(
-    value: object, parse_key: Callable[[Any], str], parse: Callable[[str, Any], T]
+    value: object,
+    parse_key: Callable[[Any], str],
+    parse: Callable[[str, Any], T],
+    limit: int = limits.ITEMS,
 ) -> FrozenMap[T]:
     """A mapping with free keys, such as labels. `parse` is given each key and its value."""
     if value is None:
         return EMPTY
     if not isinstance(value, Mapping):
         raise InvalidInput(f"expected a mapping of key: value, not {quote(value)}")
-    if len(value) > limits.ITEMS:
-        raise InvalidInput(f"{len(value):,} entries are over the limit of {limits.ITEMS}")
+    if len(value) > limit:
+        raise InvalidInput(f"{len(value):,} entries are over the limit of {limit:,}")
     result: dict[str, T] = {}
     for given, item in value.items():
         key = parse_key(given)

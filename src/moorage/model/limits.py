@@ -16,9 +16,12 @@ CACHED = 4_096  # cached names of one node
 AMOUNT = 2**53
 
 METADATA = 4_096  # characters of one value
+ARGUMENT = 16_384  # characters of one argument of a command, or of one value of `env`
 QUEUED = 100_000  # workloads of one tenant that wait
 LISTED = 10_000  # workloads in one heartbeat
 ROLLED = 1_000  # nodes of one rolling drain, each step of which is recorded with them all
 GATEWAYS = 1_000
+DEPLOYMENTS = 10_000
+REPLICAS = 1_000  # of one deployment
 PRIORITY = 10_000  # either way from 0
 SECONDS = 3_650 * 86_400

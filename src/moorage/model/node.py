@@ -12,6 +12,7 @@ from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, optional, quote
 from moorage.model.frozen import FrozenMap
 from moorage.model.profiles import Factors
+from moorage.model.programs import Runner
 from moorage.model.quantities import DEVICE, Amounts, Quantity
 from moorage.model.selectors import Labels, LabelsLike
 from moorage.model.taints import Taint, TaintLike
@@ -23,6 +24,8 @@ System = Literal["slurm", "kubernetes"]
 DeviceShares = tuple[tuple[int, int], ...]  # a device's index, and thousandths of it
 DeviceSharesLike = Sequence[int] | Mapping[int, Quantity] | Mapping[str, Quantity]
 GpuGroups = tuple[tuple[int, ...], ...]  # each has the indexes of devices that are linked
+
+PORTS = range(20_000, 30_000)  # for `port="auto"`. The kernel gives out those from 32,768 up.
 
 _INDEX_OR_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 _HOST = re.compile(r"[A-Za-z0-9_.:-]+")
@@ -57,6 +60,22 @@ class Machine(Struct, frozen=True, gc=False, kw_only=True):
     links: Links | None = None
     listing: System | None = None
     gpu_groups: GpuGroups = ()
+    ports: range = PORTS
+    runner: Runner | None = None
+    allow_tenants: tuple[str, ...] = ()
+
+    def runs_for(self, tenant: str | None) -> bool:
+        """A process has its agent's own rights, so not every tenant may start one."""
+        return self.runner != "process" or tenant in (None, self.tenant, *self.allow_tenants)
+
+
+class GpuUse(Struct, frozen=True, gc=False):
+    """One device now. `memory` and `busy` are thousandths of it. With a `fault` it is not given out."""
+
+    index: int
+    memory: int = 0
+    busy: int | None = None
+    fault: str | None = None
 
 
 class Report(Struct, frozen=True, gc=False):
@@ -101,8 +120,9 @@ class Node:
     as `[[0, 1], [2, 3]]` or `"0-1,2-3"`. `status`, `missed_beats`, `used`,
     `used_gpus` and `cached` are its condition, as `Fleet.report` takes it. `slurm` and `kubernetes` are
     its names there, and then only its `share` is given out here. `listing` marks a copy that was read
-    from such a system's listing: nobody can ask that system, so it is never drained. See
-    `docs/placement.md`.
+    from such a system's listing: nobody can ask that system, so it is never drained. `ports`
+    is the range for `port="auto"`, as `"20000-29999"`. `runner` is what its agent starts workloads as.
+    See `docs/placement.md`.
     """
 
     __slots__ = ("_machine", "_name", "_report")
@@ -138,6 +158,9 @@ class Node:
         used_gpus: DeviceSharesLike | None = None,
         listing: System | None = None,
         gpu_groups: str | Sequence[str | Sequence[int]] | None = None,
+        ports: str | None = None,
+        runner: Runner | None = None,
+        allow_tenants: str | Sequence[str] | None = None,
     ) -> None:
         self._name = field("name", fields.name, name)
         self._machine = Machine(
@@ -154,7 +177,12 @@ class Node:
             metadata=field("metadata", life.metadata, metadata),
             listing=optional("listing", fields.choice, listing, get_args(System), "system"),
             gpu_groups=optional("gpu_groups", _gpu_groups, gpu_groups) or (),
+            ports=optional("ports", _ports, ports) or PORTS,
+            runner=optional("runner", fields.choice, runner, get_args(Runner), "runner"),
+            allow_tenants=field("allow_tenants", fields.items, allow_tenants, fields.name),
         )
+        if self._machine.allow_tenants and self._machine.runner != "process":
+            raise InvalidInput("goes with the runner process", ("allow_tenants",))
         for group in self._machine.gpu_groups:
             field("gpu_groups", check_device, self._machine, group[-1])
         if (slurm, kubernetes, share) != (None, None, None):
@@ -209,6 +237,9 @@ class Node:
             **(links.names if links else {}),
             "share": links and quantities.write_all(links.share),
             "listing": machine.listing,
+            "ports": None if machine.ports == PORTS else f"{machine.ports[0]}-{machine.ports[-1]}",
+            "runner": machine.runner,
+            "allow_tenants": list(machine.allow_tenants),
         }
         reported = {
             "heartbeat": report.heartbeat,
@@ -267,6 +298,24 @@ def check_device(machine: Machine, index: int) -> None:
     count = (machine.links or machine).capacity.get("gpu", 0) // DEVICE
     if index >= count:
         raise InvalidInput(f"names device {index}, and the node has {count}, counted from 0")
+
+
+def gpu_use(value: object) -> GpuUse:
+    if not isinstance(value, GpuUse):
+        raise InvalidInput(f"expected a GpuUse, not {quote(value)}")
+    return GpuUse(
+        field("index", fields.whole, value.index, 0, limits.DEVICES - 1),
+        field("memory", fields.whole, value.memory, 0, DEVICE),
+        optional("busy", fields.whole, value.busy, 0, DEVICE),
+        optional("fault", fields.text, value.fault),
+    )
+
+
+def _ports(value: object) -> range:
+    ends = _INDEX_OR_RANGE.fullmatch(fields.text(value).replace(" ", ""))
+    if not (ends and (ports := range(life.port(ends[1]), life.port(ends[2] or ends[1]) + 1))):
+        raise InvalidInput(f"expected a range like 20000-29999, not {quote(value)}")
+    return ports
 
 
 def _gpu_groups(value: object) -> GpuGroups:

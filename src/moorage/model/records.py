@@ -9,10 +9,21 @@ from msgspec import Struct
 from moorage.model.drains import GpuHold, Hold
 from moorage.model.errors import Refusal
 from moorage.model.frozen import EMPTY
-from moorage.model.node import Agent, DeviceShares, Node, Status
+from moorage.model.node import Agent, DeviceShares, GpuUse, Node, Status
+from moorage.model.programs import Exit
 from moorage.model.workload import Workload, WorkloadSpec
 
 State = Literal["queued", "reserved", "running", "paused", "stopping", "lost", "ended"]
+Until = Literal["placed", "running", "ended"]
+
+
+class Rank(Struct, frozen=True, gc=False):
+    """A member's place in its gang of `size`. Member 0 is at `address`, where `port` is booked for it."""
+
+    index: int
+    size: int
+    address: str | None
+    port: int | None
 
 
 class Placement(Struct, frozen=True, gc=False):
@@ -48,6 +59,14 @@ class Placement(Struct, frozen=True, gc=False):
     queued_at: float | None = None  # of one that has left the queue, when it was first queued
     stop_by: float | None = None  # the end of its grace
     preempted_by: str | None = None  # `TENANT/NAME`, or the name of one with no tenant
+    port: int | None = None
+    address: str | None = None  # its node's, if it has a port
+    rank: Rank | None = None  # in a gang that agents run
+    ready_by: float | None = None  # it fails then, unless it has passed its `ready` check
+    # A worker that is stopping, and that gateways may still have requests open on. Do not stop it yet.
+    finishing: bool = False
+    drain_at: float | None = None  # when a drain will ask it to stop
+    exit: Exit | None = None
 
     # Two fleets that are given the same calls answer with equal placements, whatever their clocks say.
     def __eq__(self, other: object) -> bool:
@@ -65,6 +84,13 @@ _compared = attrgetter(*(name for name in Placement.__struct_fields__ if name !=
 
 # `spec_of(placement.request)`, with no Python call: each booking needs it several times.
 spec_in: Callable[[Placement], WorkloadSpec] = attrgetter("request._spec")
+
+
+def is_waiting_until(placement: Placement, until: Until) -> bool:
+    """Whether it has yet to come that far, and still can."""
+    if until == "running":
+        return placement.state in ("queued", "reserved") or is_resuming(placement)
+    return placement.state == "queued" if until == "placed" else placement.state != "ended"
 
 
 def is_pausing(placement: Placement) -> bool:
@@ -113,6 +139,8 @@ class NodeState(Struct, frozen=True, kw_only=True):
     external_use: Mapping[str, int] = EMPTY
     planned_holds: tuple[Hold, ...] = ()
     gpu_holds: tuple[GpuHold, ...] = ()
+    gpu_use: tuple[GpuUse, ...] = ()  # as its agent last read it
+    port_clashes: tuple[int, ...] = ()  # its ports that are booked twice at its address
 
 
 class Assignments(Struct, frozen=True):

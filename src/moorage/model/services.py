@@ -24,22 +24,37 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     healthy: bool | None
 
 
+class Expected(Struct, frozen=True):
+    """A deployment gives the service workers for these `models`, or with none for any, `within` seconds."""
+
+    models: tuple[str, ...]
+    within: float
+
+
 class Service(Struct, frozen=True, kw_only=True):
-    """A service's workers as of change `last_change`: those that run, on a node with no hold."""
+    """A service's workers as of change `last_change`: those that may be sent new requests.
+
+    A gateway holds a request that has no worker now, if one is `expected`.
+    """
 
     name: str
     tenant: str | None
     last_change: int
     workers: tuple[Endpoint, ...]
+    expected: tuple[Expected, ...] = ()
 
 
 class Traffic(Struct, frozen=True):
-    """A worker that a gateway uses, or that it has dropped and still has requests open on."""
+    """A worker that a gateway uses, or that it has dropped and still has requests open on.
+
+    It `was_used` if it was sent any request since the last report.
+    """
 
     worker: str
     node: str
     in_flight: int
     healthy: bool = True
+    was_used: bool = False
 
 
 class Gateway(Struct, frozen=True, kw_only=True):
@@ -61,6 +76,10 @@ class GatewayState(Gateway, frozen=True, kw_only=True):
     traffic: tuple[Traffic, ...]
 
 
+def queued(value: object) -> Mapping[str, int]:
+    return fields.mapping(value, fields.text, lambda _, count: fields.whole(count, 0, 10**9))
+
+
 def traffic(value: object) -> Traffic:
     if not isinstance(value, Traffic):
         raise InvalidInput(f"expected a Traffic, not {fields.quote(value)}")
@@ -69,4 +88,5 @@ def traffic(value: object) -> Traffic:
         fields.field("node", fields.name, value.node),
         fields.field("in_flight", fields.whole, value.in_flight, 0, 10**9),
         fields.field("healthy", fields.flag, value.healthy),
+        fields.field("was_used", fields.flag, value.was_used),
     )

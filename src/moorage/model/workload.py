@@ -1,8 +1,9 @@
 """A workload: a name, and the spec of what it asks for."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -20,6 +21,8 @@ from moorage.model.taints import TaintLike, Toleration
 from moorage.model.tenant import Tenancy
 
 Key = tuple[str | None, str]  # a tenant, and a name that is unique within it
+
+SECRET = "(hidden)"  # what is shown in place of a value of `env`
 
 
 class WorkloadSpec(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True):
@@ -56,6 +59,11 @@ class WorkloadSpec(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True)
         )
 
     @property
+    def takes_items(self) -> bool:
+        """Whether it takes a single thing, and not only amounts: a volume, a device or a port."""
+        return bool(self.claims or self.attachments) or self.life.has_port
+
+    @property
     def terms(self) -> tuple[AffinityTerm, ...]:
         """Every required rule that concerns other workloads."""
         return self.affinity + self.anti_affinity + self.spread
@@ -70,8 +78,8 @@ class Workload:
     """Something that needs room on one node.
 
     Quantities are numbers or text: `cpu="500m"`, `memory="16Gi"`. `gpu` is a share of one device
-    or a whole number of devices. The other fields are described in `docs/placement.md` and
-    `docs/lifecycle.md`.
+    or a whole number of devices. The other fields are described in `docs/placement.md`,
+    `docs/lifecycle.md` and `docs/agent.md`.
     """
 
     __slots__ = ("_name", "_spec")
@@ -106,10 +114,15 @@ class Workload:
         priority: int | None = None,
         movable: bool | None = None,
         service: str | None = None,
-        port: int | None = None,
+        port: int | Literal["auto"] | None = None,
         metadata: Mapping[str, str] | None = None,
         preemptible: bool | None = None,
         grace: Duration | None = None,
+        paused_ttl: Duration | None = None,
+        ready: str | Mapping[str, Duration] | None = None,
+        command: str | Sequence[str | float] | None = None,
+        image: str | None = None,
+        env: Mapping[str, str | float] | None = None,
     ) -> None:
         self._name = field("name", fields.name, name)
         given: dict[str, Any] = {"request": _request(cpu, memory, disk, gpu, extended)}
@@ -151,21 +164,14 @@ class Workload:
         if warm is not None:
             given["warm"] = field("warm", cached_names, warm, limits.ITEMS)
         of_life = (
-            ttl,
-            time_limit,
-            wait,
-            priority,
-            movable,
-            service,
-            port,
-            metadata,
-            preemptible,
-            grace,
-        )
+            ttl, time_limit, wait, priority, movable, service, port, metadata, preemptible, grace,
+            paused_ttl, ready, command, image, env,
+        )  # fmt: skip
         if of_life.count(None) < len(of_life):
             given["life"] = Life.parse(
                 ttl=ttl, time_limit=time_limit, wait=wait, priority=priority, movable=movable,
                 service=service, port=port, metadata=metadata, preemptible=preemptible, grace=grace,
+                paused_ttl=paused_ttl, ready=ready, command=command, image=image, env=env,
             )  # fmt: skip
         self._spec = _checked(WorkloadSpec(**given))
 
@@ -228,7 +234,35 @@ class Workload:
         return hash((self._name, self._spec))
 
     def __repr__(self) -> str:
-        return fields.call_text("Workload", self.to_dict())
+        return fields.call_text("Workload", without_env_values(self.to_dict()))
+
+
+WORKLOAD_FIELDS = dict.fromkeys(inspect.signature(Workload).parameters)
+
+
+class BookedWorkload(Workload):
+    """One with `port="auto"` that has got its port. Older agents and clients read the number here."""
+
+    __slots__ = ("port",)
+    port: int
+
+    def named(self, name: str) -> Workload:
+        return with_port(super().named(name), self.port)
+
+
+def with_spec(workload: Workload, spec: WorkloadSpec) -> Workload:
+    new = assemble(workload.name, spec)
+    return with_port(new, workload.port) if isinstance(workload, BookedWorkload) else new
+
+
+def with_port(workload: Workload, port: int) -> Workload:
+    booked = BookedWorkload.__new__(BookedWorkload)
+    booked._name, booked._spec, booked.port = workload._name, workload._spec, port
+    return booked
+
+
+def without_env_values(written: dict[str, Any]) -> dict[str, Any]:
+    return written | {"env": dict.fromkeys(written["env"], SECRET)} if "env" in written else written
 
 
 def spec_of(workload: Workload) -> WorkloadSpec:

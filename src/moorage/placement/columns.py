@@ -80,12 +80,13 @@ class Columns:
         self.down: Mask = np.zeros(width, np.bool_)
         self.held: Mask = np.zeros(width, np.bool_)
         self.soft_tainted: set[int] = set()  # rows
+        self.runners: set[int] = set()  # the rows with one
         self.closing: set[int] = set()  # the rows with a planned hold
         self.closes_at: Floats = np.full(width, np.inf)  # when the first begins
 
         self.labels = Attributes(width)
         self.cached = Attributes(width)  # a key for each cached name
-        self.traits = Attributes(width)  # "tenant" and "taints"
+        self.traits = Attributes(width)  # "tenant", "taints" and "runner"
 
         self.zeros = self._ints()
         self.declared: dict[str, Mask] = {}  # the nodes that have the resource, even if 0 of it
@@ -187,6 +188,8 @@ class Columns:
             attributes.set(row, key, value)
         if any(taint.soft for taint in machine.taints):
             self.soft_tainted.add(row)
+        if machine.runner is not None:
+            self.runners.add(row)
         self.ready[row], self.down[row], self.held[row] = _condition(account)
         self.descriptions.add(row)
         self.write_condition(account, ())
@@ -200,6 +203,7 @@ class Columns:
         row = account.row
         self._present[row] = self.ready[row] = self.down[row] = self.held[row] = False
         self.soft_tainted.discard(row)
+        self.runners.discard(row)
         self.closing.discard(row)
         self.grouped.discard(row)
         for columns in (
@@ -227,6 +231,8 @@ class Columns:
             yield self.traits, "tenant", account.machine.tenant
         if account.machine.taints:
             yield self.traits, "taints", account.machine.taints
+        if account.machine.runner is not None:
+            yield self.traits, "runner", account.machine.runner
 
     def write_condition(self, account: NodeAccount, was_cached: tuple[str, ...]) -> None:
         """Mirror what a report or a drain can change."""

@@ -33,11 +33,10 @@ def copies_by_row(engine: Engine, spec: WorkloadSpec, *, room_only: bool = False
     by_row = np.minimum(_copies(engine, spec, passing), MOST_COPIES)
     for filter in () if room_only else filters.timed:
         filter.limit_copies(engine.columns, by_row)
-    if not room_only and any(
+    repels_itself = spec.life.port or any(
         term.selector.matches(spec.labels) for term in spec.anti_affinity if not term.topology
-    ):
-        return np.minimum(by_row, 1)
-    return by_row
+    )
+    return np.minimum(by_row, 1) if repels_itself and not room_only else by_row
 
 
 def copies_when_empty(engine: Engine, spec: WorkloadSpec, *, as_held: bool = False) -> Ints:
@@ -83,7 +82,7 @@ def could_ever_fit(
 def _copies_when_empty(columns: Columns, spec: WorkloadSpec, feasible: Mask, enough: int) -> int:
     rows = np.flatnonzero(feasible)
     copies_on = _on_empty_rows(columns, spec, rows, enough)
-    most = int(copies_on.sum())
+    most = len(rows) if spec.life.port else int(copies_on.sum())
     for term in spec.anti_affinity:
         if term.selector.matches(spec.labels):  # one to a domain, and any number outside them
             domains = columns.labels[term.topology].codes[rows] if term.topology else rows + 1

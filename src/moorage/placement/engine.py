@@ -39,6 +39,7 @@ from moorage.placement.filters.pipeline import Pipeline, pipeline, reserved_filt
 from moorage.placement.filters.reserved import Reservation, Reserved
 from moorage.placement.filters.trace import FilterTrace
 from moorage.placement.node_account import NodeAccount
+from moorage.placement.ports import Ports
 from moorage.placement.row_caches import CostCache, EligibleNodes
 from moorage.placement.strategies.base import Strategy
 
@@ -60,6 +61,7 @@ class Engine:
         self.affinity = AffinityIndex(self.accounts)
         self.inventories = {kind: Inventory() for kind in KINDS}
         self.attachments = Attachments()
+        self.ports = Ports()
         self._eligible: Cache[EligibleNodes] = Cache(ELIGIBLE_CACHE_BYTES)
         self._costs: Cache[CostCache] = Cache(COST_CACHE_BYTES)
         self._new_columns(0)
@@ -199,6 +201,8 @@ class Engine:
         self.columns.write_balance(account)
         if (spec := spec_in(placement)).claims or spec.attachments:
             self._count_claims(spec, account, 1)
+        if placement.port or placement.rank:
+            self.ports.count(placement, account, 1)
 
     def refund(self, placement: Placement) -> None:
         account = self.accounts[placement.node or ""]
@@ -207,6 +211,8 @@ class Engine:
         self.columns.write_balance(account)
         if (spec := spec_in(placement)).claims or spec.attachments:
             self._count_claims(spec, account, -1)
+        if placement.port or placement.rank:
+            self.ports.count(placement, account, -1)
 
     def _count_claims(self, spec: WorkloadSpec, account: NodeAccount, sign: int) -> None:
         for claim in spec.claims:
@@ -254,17 +260,21 @@ class Engine:
             self._new_columns(len(self.accounts) * 5 // 4)
         account = self.accounts[name] = NodeAccount(name, machine, self.profile)
         self.columns.append(account)
+        self.ports.join(account)
         self.strategy.node_described(account)
         return account
 
     def update_node(self, account: NodeAccount, machine: Machine) -> None:
         self.columns.blank(account)
+        self.ports.leave(account, is_for_good=machine.address != account.machine.address)
         account.declare(machine)
         self.columns.write(account)
+        self.ports.join(account)
         self.strategy.node_described(account)
 
     def remove_node(self, account: NodeAccount) -> None:
         del self.accounts[account.name]
+        self.ports.leave(account, is_for_good=True)
         self.reservations = [other for other in self.reservations if account not in other.specs]
         self.columns.remove(account)
         if len(self.accounts) < len(self.columns.accounts) // 2:
@@ -298,6 +308,7 @@ class Engine:
         self._layouts += 1
         self.affinity.renumber()
         self.attachments.renumber()
+        self.ports.renumber()
         self.strategy.forget_rows()
         self._eligible.clear()
         self._costs.clear()

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from moorage.model import node as nodes
 from moorage.model.drains import GpuHold, Hold
 from moorage.model.frozen import EMPTY, FrozenMap, shared
-from moorage.model.node import Agent, DeviceShares, Machine, Report, Status
+from moorage.model.node import Agent, DeviceShares, GpuUse, Machine, Report, Status
 from moorage.model.profiles import Profile
 from moorage.model.quantities import DEVICE, Amounts
 from moorage.model.records import NodeState, Placement, is_asleep, spec_in
@@ -24,9 +24,9 @@ _NONE: frozenset[int] = frozenset()
 class NodeAccount:
     __slots__ = (
         "_held_room", "active", "agent", "allocatable", "cached", "devices", "external_use",
-        "fenced_by", "free", "gpu_holds", "heartbeat", "held_gpus", "holds", "machine",
-        "missed_beats", "name", "orphans", "placements", "planned", "profile", "row", "starting",
-        "status", "untracked", "used_gpus",
+        "fenced_by", "free", "gpu_holds", "gpu_use", "heartbeat", "held_gpus", "holds", "machine",
+        "missed_beats", "name", "orphans", "placements", "planned", "port_clashes", "profile", "row",
+        "starting", "status", "untracked", "used_gpus",
     )  # fmt: skip
 
     def __init__(self, name: str, machine: Machine, profile: Profile) -> None:
@@ -47,6 +47,8 @@ class NodeAccount:
         self.untracked: Amounts = EMPTY
         self.used_gpus: DeviceShares = ()
         self.external_use: Amounts = EMPTY
+        self.gpu_use: tuple[GpuUse, ...] = ()
+        self.port_clashes: tuple[int, ...] = ()  # at its address, as `Ports` counts them
         self.placements: dict[int, Placement] = {}
         self.declare(machine)
 
@@ -196,6 +198,7 @@ class NodeAccount:
         self.heartbeat, self.agent, self.cached = node.heartbeat, node.agent, node.cached
         self.holds, self.orphans, self.fenced_by = node.holds, node.orphans, node.fenced_by
         self.planned, self.external_use = node.planned_holds, FrozenMap(node.external_use) or EMPTY
+        self.gpu_use = node.gpu_use
         self.set_gpu_holds(node.gpu_holds)
         self._name_devices(node.used_gpus)
         self.set_untracked(node.untracked)
@@ -248,6 +251,8 @@ class NodeAccount:
     def state(self) -> NodeState:
         free = {r: n for r, n in self.free.items() if n or r in self.allocatable}
         charged = {r: self.allocatable.get(r, 0) - n for r, n in free.items()}
+        own = {p.port for p in self.placements.values()} if self.port_clashes else ()
+        clashes = tuple(port for port in self.port_clashes if port in own)
         return NodeState(
             name=self.name,
             node=nodes.assemble(self.name, self.machine, Report()),
@@ -269,7 +274,11 @@ class NodeAccount:
             external_use=self.external_use,
             planned_holds=self.planned,
             gpu_holds=self.gpu_holds,
-            overbooked=min(self.devices, default=0) < 0 or any(self._overdrawn(charged)),
+            gpu_use=self.gpu_use,
+            port_clashes=clashes,
+            overbooked=bool(clashes)
+            or min(self.devices, default=0) < 0
+            or any(self._overdrawn(charged)),
         )
 
     def _overdrawn(self, charged: Mapping[str, int]) -> Iterable[bool]:

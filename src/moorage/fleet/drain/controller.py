@@ -20,6 +20,9 @@ class Drains(RetryController):
         super().__init__(state)
         self._due_now: dict[str, None] = {}
         self._due_at_tick: dict[str, None] = {}
+        self._to_tell: dict[
+            NodeAccount, None
+        ] = {}  # their workloads' `drain_at` may be out of date
         self._deadlines: dict[str, float] = {}
         self._planned: dict[str, float] = {}  # when the first planned hold of each node begins
         self._next_deadline = math.inf  # the least of those two
@@ -53,6 +56,9 @@ class Drains(RetryController):
                 self.remove(id)  # one that is still held is added again
         if is_held and has_new_holds:
             self.look_again(state, account)
+        if account.placements and old and (has_new_holds or old.planned != account.planned):
+            self._to_tell[account] = None
+            state.woken.add(self)
         super().node_changed(state, account, old)
 
     def look_again(self, state: FleetState, account: NodeAccount) -> None:
@@ -76,7 +82,9 @@ class Drains(RetryController):
     def reconcile(self, state: FleetState) -> None:
         names = (name for name in self._due_now if name in state.held or name in state.gpus_held)
         accounts = [state.engine.accounts[name] for name in names]
-        self._due_now = {}
+        self._due_now, to_tell, self._to_tell = {}, self._to_tell, {}
+        for account in to_tell:
+            _tell_of_deadlines(state, account)
         for account in accounts:
             for placement in filter(account.is_held, account.oldest_first()):
                 self._follow_up(state, account, placement)
@@ -111,7 +119,9 @@ class Drains(RetryController):
         elif lifecycle.is_replaced(state, placement):
             lifecycle.hand_over(state, placement)
         placement = account.placements[placement.id]
-        if replacements.is_wanted(placement) and placement.id not in self.waiting.entry_of:
+        if replacements.is_waiting_to_retry(state, placement):
+            self._due_at_tick[account.name] = None
+        elif replacements.is_wanted(placement) and placement.id not in self.waiting.entry_of:
             spec = spec_in(placement)
             group_key = account.name if spec.terms else None  # its own rules count it on its node
             if not account.holds:  # it may stay on its node, which others like it may not
@@ -121,6 +131,14 @@ class Drains(RetryController):
             self.add(state, waiter, Entry(((spec, 1),), group_key, {}))
         elif placement.replaced_by and placement.state != "stopping":
             self._due_at_tick[account.name] = None
+
+
+def _tell_of_deadlines(state: FleetState, account: NodeAccount) -> None:
+    planned = [hold.deadline for hold in account.planned if hold.deadline is not None]
+    for placement in account.oldest_first():
+        at = min([*_deadlines(account, placement.gpus), *planned], default=None)
+        if at != placement.drain_at and placement.state != "stopping":
+            lifecycle.change(state, placement, "drain_notice", drain_at=at)
 
 
 def _deadlines(account: NodeAccount, gpus: Collection[int]) -> Iterator[float]:

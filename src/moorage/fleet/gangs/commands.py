@@ -14,7 +14,7 @@ from moorage.model import fields
 from moorage.model.errors import Conflict, InvalidInput, NotFound, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.gangs import Gang, GangRecord, GangState, check_members
-from moorage.model.records import Placement, spec_in
+from moorage.model.records import Placement, Rank, spec_in
 from moorage.model.workload import Key, Workload, assemble, key_of, spec_of
 from moorage.placement.filters.nodes import visible_to
 
@@ -109,6 +109,7 @@ def try_start(state: FleetState, record: GangRecord) -> GangSearch | None:
         search = GangSearch(state, what_if, Job.of(gang))
         if (found := search.run()) is None:
             return search
+        found = _ranked(state, found)
     deadline = min((p.deadline for p in found if p.deadline is not None), default=None)
     with Transaction(state) as transaction:
         for placement in found:
@@ -127,6 +128,18 @@ def try_start(state: FleetState, record: GangRecord) -> GangSearch | None:
     placed = structs.replace(record, state="placed", cause=None, latest_deadline=deadline)
     state.record(placed, "placed")
     return None
+
+
+def _ranked(state: FleetState, members: list[Placement]) -> list[Placement]:
+    """Where they are run for their owner, each is told how to find the first, which gets one more port."""
+    first = state.engine.account_of(members[0])
+    if first.agent != "runs" and first.machine.runner is None:
+        return members
+    meeting = first.machine.address or first.name, state.engine.ports.choose(first)
+    return [
+        structs.replace(member, rank=Rank(index, len(members), *meeting))
+        for index, member in enumerate(members)
+    ]
 
 
 def enqueue(state: FleetState, record: GangRecord, cause: str) -> GangRecord:

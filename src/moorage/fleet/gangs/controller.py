@@ -17,6 +17,7 @@ from moorage.fleet.gangs import commands
 from moorage.fleet.kinds import Value
 from moorage.fleet.state import Controller, FleetState
 from moorage.fleet.workloads import lifecycle, placing
+from moorage.model.deployments import deployment_of
 from moorage.model.gangs import GangRecord
 from moorage.model.records import Placement
 from moorage.model.workload import Key, key_of, spec_of
@@ -117,6 +118,7 @@ def _take_news(state: FleetState, record: GangRecord, member: Placement) -> None
     if cause is None or (cause in ("lost", "failed", "expired") and not gang.stop_together):
         return
     requeue = cause == "deadline" or (gang.wait and cause in ("lost", "preempted"))
+    requeue &= deployment_of(member) is None  # its deployment replaces it
     state.record(
         structs.replace(record, state="stopping", cause=cause, requeue=requeue), "stopping"
     )

@@ -70,7 +70,7 @@ class GangSearch:
         self._transaction, self._job = transaction, job
         self._budget = BUDGET + 2 * len(job.members)
         self._specs = list(dict.fromkeys(map(spec_of, job.members)))
-        self._has_rules = any(spec.terms or spec.claims or spec.attachments for spec in self._specs)
+        self._has_rules = any(spec.terms or spec.takes_items for spec in self._specs)
         self.gave_up = False
 
     @cached_property

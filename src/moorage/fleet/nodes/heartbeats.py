@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from moorage.fleet.nodes import health
+from moorage.fleet.nodes import gpu_use, health
 from moorage.fleet.state import FleetState
 from moorage.fleet.workloads import lifecycle
 from moorage.model import limits
-from moorage.model.node import Agent, Report
-from moorage.model.records import Assignments, Placement, is_pausing, is_resuming
+from moorage.model.node import Agent, GpuUse, Report
+from moorage.model.programs import Exit
+from moorage.model.records import Assignments, Placement, is_pausing, is_resuming, spec_in
 from moorage.placement.node_account import NodeAccount
 
 UNTRACKED_DRIFT = 0.05  # of allocatable; a smaller drift is used at once, but is not worth a record
@@ -24,6 +25,8 @@ class Listing(NamedTuple):
     paused: frozenset[str]
     faults: Mapping[str, str]
     seen: int
+    unready: Mapping[str, str]  # those that are there and fail their `ready` check, with why
+    exits: Mapping[str, Exit]
 
 
 def handle(placement: Placement) -> str:
@@ -32,9 +35,17 @@ def handle(placement: Placement) -> str:
 
 
 def heartbeat(
-    state: FleetState, account: NodeAccount, news: Report, listing: Listing | None
+    state: FleetState,
+    account: NodeAccount,
+    news: Report,
+    listing: Listing | None,
+    gpus: tuple[GpuUse, ...] | None,
 ) -> Assignments:
     before = _recorded_part(account)
+    if news.used_gpus is not None:
+        gpu_use.forget(state, account)
+    if gpus is not None and (used_gpus := gpu_use.take(state, account, gpus)) is not None:
+        news = structs.replace(news, used_gpus=used_gpus)
     beats = None if account.heartbeat is False else True
     lists: Agent | None = "lists" if listing is not None and account.agent == "none" else None
     if account.status == "ready" and account.heartbeat and not (account.missed_beats or lists):
@@ -58,9 +69,10 @@ def heartbeat(
 
 
 def assignments(state: FleetState, account: NodeAccount) -> Assignments:
-    """An agent is told the state that is wanted, so one that is resuming is `running` here."""
+    """An agent is told the state that is wanted, so one that is resuming or finishing is `running` here."""
     own = account.oldest_first() if account.agent == "runs" else ()
-    wanted = (structs.replace(p, state="running", cause=None) if is_resuming(p) else p for p in own)
+    running = {"state": "running", "cause": None, "stop_by": None}
+    wanted = (structs.replace(p, **running) if p.finishing or is_resuming(p) else p for p in own)
     return Assignments(state.journal.last, state.timing.heartbeat_interval, tuple(wanted))
 
 
@@ -70,9 +82,8 @@ def _settle(state: FleetState, account: NodeAccount, listing: Listing) -> None:
     for placement in account.oldest_first():
         own = handle(placement)
         names = {own}
-        is_outdated = placement.state == "paused" and placement.booked_change > seen
-        if (fault := listing.faults.get(own)) != placement.fault and not is_outdated:
-            placement = lifecycle.change(state, placement, "reported", fault=fault)
+        if placement.fault or placement.ready_by or own in listing.faults or own in listing.unready:
+            placement = _take_fault(state, placement, listing)
         if not runs:  # what an agent starts has its handle, so any other name is an orphan
             names |= {placement.workload, f"{placement.tenant}/{placement.workload}"}
         orphans -= names
@@ -81,22 +92,47 @@ def _settle(state: FleetState, account: NodeAccount, listing: Listing) -> None:
         if there or under_way or (unstarted and placement.booked_change > seen):
             placement = health.found(state, placement)
             if runs and there and not under_way and placement.state == "reserved":
-                lifecycle.confirm(state, placement)
+                # An agent that has just started does not yet know what to check.
+                is_known = placement.booked_change <= seen or not spec_in(placement).life.ready
+                if is_known and own not in listing.unready:
+                    lifecycle.confirm(state, placement)
             elif placement.booked_change > seen:
                 continue  # the agent speaks of an earlier pause or resume
             elif is_pausing(placement) and own in listing.paused:
                 lifecycle.change(state, placement, "paused", cause=None)
-            elif is_resuming(placement) and not (own in listing.paused or under_way or fault):
+            elif is_resuming(placement) and not (
+                own in listing.paused or under_way or placement.fault
+            ):
                 lifecycle.change(state, placement, "resumed", state="running", cause=None)
         elif placement.booked_change > seen:
             continue  # this list says nothing of it
         elif unstarted and not runs and placement.state != "lost" and placement.cause != "expired":
             continue  # another runtime may be starting it even now, and must say so itself
-        elif placement.state == "stopping":
-            lifecycle.end(state, placement, lifecycle.ENDING.get(placement.cause or "", "released"))
         else:
-            lifecycle.end(state, placement, "failed")
+            exit = listing.exits.get(own)
+            lifecycle.end(state, placement, _ending(placement, exit), exit)
     account.orphans = tuple(sorted(orphans)[: limits.ITEMS])
+
+
+def _take_fault(state: FleetState, old: Placement, listing: Listing) -> Placement:
+    """One that has run and fails its `ready` check has the same time to pass it again."""
+    if old.state == "paused" and old.booked_change > listing.seen:
+        return old  # the agent speaks of an earlier pause or resume
+    fault, unready = listing.faults.get(handle(old)), listing.unready.get(handle(old))
+    ready, ready_by = spec_in(old).life.ready, old.ready_by
+    if old.state == "stopping":
+        fault = fault or (old.fault if ready and old.cause == "failed" else None)
+    elif ready and old.state == "running":
+        ready_by = (ready_by or state.timing.clock() + ready.within) if unready else None
+    if old.state in ("reserved", "running"):
+        fault = fault or unready
+    return lifecycle.change(state, old, "reported", fault=fault, ready_by=ready_by)
+
+
+def _ending(placement: Placement, exit: Exit | None) -> str:
+    if placement.state == "stopping":
+        return lifecycle.ENDING.get(placement.cause or "", "released")
+    return "completed" if exit is not None and exit.status == 0 else "failed"
 
 
 def _recorded_part(account: NodeAccount) -> tuple[object, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from moorage.fleet.nodes import health
+from moorage.fleet.nodes import gpu_use, health
 from moorage.fleet.state import FleetState
 from moorage.fleet.workloads import lifecycle
 from moorage.model import fields, limits
@@ -46,10 +46,13 @@ def put(state: FleetState, node: Node) -> NodeState:
     else:
         before = account.state()
         if machine != account.machine:
-            _check_handover(account, machine)
+            check_handover(account, machine)
             state.describe_node(account, machine)
             _recharge_gpu_memory(state, account)
+            _follow_address(state, account)
     state.external.link_changes += machine.links is not None
+    if news.used_gpus is not None:
+        gpu_use.forget(state, account)
     if news != Report():
         health.take_report(state, account, news)
     return _record(state, account, before, "joined" if before is None else "updated")
@@ -68,7 +71,7 @@ def changed(account: NodeAccount, changes: Mapping[str, Any]) -> Node:
     return Node(**described)
 
 
-def _check_handover(account: NodeAccount, machine: Machine) -> None:
+def check_handover(account: NodeAccount, machine: Machine) -> None:
     before, after = (set(m.links.names if m.links else ()) for m in (account.machine, machine))
     if account.holds and before - after:
         raise Conflict(
@@ -96,9 +99,20 @@ def _recharge_gpu_memory(state: FleetState, account: NodeAccount) -> None:
             state.record(new, "recharged")
 
 
-def remove(state: FleetState, account: NodeAccount, force: bool) -> None:
-    if account.placements and not force:
+def _follow_address(state: FleetState, account: NodeAccount) -> None:
+    for placement in account.oldest_first():
+        if placement.port is not None:
+            lifecycle.change(state, placement, "readdressed", address=account.machine.address)
+
+
+def check_empty(account: NodeAccount) -> None:
+    if account.placements:
         raise Conflict(f"{quote(account.name)} holds {_names(account)}; release them, or force it")
+
+
+def remove(state: FleetState, account: NodeAccount, force: bool) -> None:
+    if not force:
+        check_empty(account)
     for placement in account.oldest_first():
         lifecycle.end(state, placement, "failed")
     state.engine.remove_node(account)

@@ -24,6 +24,7 @@ from moorage.fleet.retry import ASLEEP, AWAKE, RetryController
 from moorage.fleet.state import FleetState, RecordedNode
 from moorage.fleet.tenants.quotas import total_usage, usage_of
 from moorage.fleet.wait_list import Entry, Waiter
+from moorage.model.deployments import DEPLOYMENT
 from moorage.model.gangs import GangRecord
 from moorage.model.records import Placement, spec_in
 from moorage.model.sharing import Promise
@@ -245,6 +246,9 @@ class Queue(RetryController):
             binding = state.engine.reservations
         if found is None:
             similar = self.waiting.alike(entry, "tenant") & self.waiting.at_least(entry)
+            similar &= (
+                DEPLOYMENT not in entry.spec.labels
+            )  # they may take the replicas that it may not
             columns["may_preempt"][similar & ~(columns["is_promised"] | columns["is_capped"])] = (
                 False
             )

@@ -3,7 +3,8 @@
 A claim, which stays within the guarantee of its tenant or of a parent, takes from outside that family.
 A priority takes from a lower one of its own tenant, and with a priority cap also from other tenants.
 On either ground, a tenant loses work to another only while it is above its guarantee, and so is each
-of its parents that the other is not under. No disruption budget loses more than it has left.
+of its parents that the other is not under. No disruption budget loses more than it has left,
+and no replica takes another of its deployment.
 """
 
 import math
@@ -14,6 +15,7 @@ from itertools import chain
 from moorage.fleet.state import FleetState
 from moorage.fleet.tenants.quotas import most_usage, total_usage, usage_of
 from moorage.fleet.tenants.tree import Name
+from moorage.model.deployments import DEPLOYMENT, deployment_of
 from moorage.model.frozen import EMPTY
 from moorage.model.records import Placement, spec_in
 from moorage.model.tenant import priority_cap, priority_of
@@ -58,6 +60,10 @@ class Grounds:
         is_lower = spec_in(stopping).life.priority < self._spec.life.priority
         has_ground = is_lower or bool(self._claims) or self._outranks_others
         return stopping.preempted_by is not None and has_ground
+
+    def is_its_own_replica(self, placement: Placement) -> bool:
+        own = self._spec.labels.get(DEPLOYMENT)
+        return own is not None and deployment_of(placement) == (self._spec.tenant, own)
 
     def take(self, unit: Unit, losses: Losses) -> bool:
         """Add it to `losses`, unless a guarantee protects it after those."""

@@ -156,6 +156,8 @@ class VictimSearch:
             self.work += 1
             if self.work > BUDGET:
                 return
+            if self._grounds.is_its_own_replica(placement):
+                continue
             unit: Unit = (placement,)
             if placement.gang is not None:
                 if (key := (placement.tenant, placement.gang)) in gangs_seen:

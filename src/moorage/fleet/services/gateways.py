@@ -5,47 +5,46 @@ reports having let go of it. That list is a stored fact, and outlives the worklo
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from msgspec import structs
 
+from moorage.fleet import followers
 from moorage.fleet.reports import GatewayReport
 from moorage.fleet.state import FleetState
 from moorage.fleet.workloads import lifecycle
 from moorage.model import limits
+from moorage.model.deployments import deployment_of
 from moorage.model.drains import Blocker
 from moorage.model.errors import InvalidInput, NotFound
 from moorage.model.fields import quote
-from moorage.model.records import spec_in
+from moorage.model.records import Placement, spec_in
 from moorage.model.services import Endpoint, Gateway, GatewayState, Service, Traffic
 from moorage.model.workload import Key
 from moorage.placement.node_account import NodeAccount
-
-SILENT_SECONDS = 10
 
 
 def service(state: FleetState, key: Key) -> Service:
     in_flight: Counter[str] = Counter()
     healthy: dict[str, bool] = {}
-    for gateway in state.gateways.values():
-        if (gateway.tenant, gateway.service) == key and not _is_silent(state, gateway):
-            for sent in state.gateway_reports[gateway.tenant, gateway.name].traffic:
+    for _, report in followers.of(state, key):
+        if report and followers.is_fresh(state, report):
+            for sent in report.traffic:
                 in_flight[sent.worker] += sent.in_flight
                 healthy[sent.worker] = sent.healthy and healthy.get(sent.worker, True)
     workers = []
     for placement in state.services.workers.get(key, {}).values():
         account, life = state.engine.account_of(placement), spec_in(placement).life
-        is_leaving = account.is_held(placement) or lifecycle.replacement_is_serving(
-            state, placement
-        )
+        is_drained = account.is_held(placement) and not _goes_on_serving(placement)
+        is_leaving = is_drained or lifecycle.replacement_is_serving(state, placement)
         if placement.state == "running" and not is_leaving:
             workers.append(
                 Endpoint(
                     workload=placement.workload,
                     node=account.name,
                     address=account.machine.address,
-                    port=life.port or 0,
+                    port=placement.port or 0,
                     has_gpu=bool(placement.gpus),
                     metadata=dict(life.metadata),
                     in_flight=in_flight[placement.workload],
@@ -53,7 +52,19 @@ def service(state: FleetState, key: Key) -> Service:
                 )
             )
     return Service(
-        name=key[1], tenant=key[0], last_change=state.journal.last, workers=tuple(workers)
+        name=key[1],
+        tenant=key[0],
+        last_change=state.journal.last,
+        workers=tuple(workers),
+        expected=tuple(dict.fromkeys(state.services.expected.get(key, {}).values())),
+    )
+
+
+def _goes_on_serving(worker: Placement) -> bool:
+    """Whether gateways keep it under a drain, until its replacement serves. One that gets none leaves."""
+    spec = spec_in(worker)
+    return (
+        spec.life.movable and spec.node is None and (not worker.gang or bool(deployment_of(worker)))
     )
 
 
@@ -64,7 +75,13 @@ def _own(state: FleetState, key: Key, instance: str) -> Key:
 
 
 def heartbeat(
-    state: FleetState, key: Key, instance: str, followed: str, traffic: Sequence[Traffic], seen: int
+    state: FleetState,
+    key: Key,
+    instance: str,
+    followed: str,
+    traffic: Sequence[Traffic],
+    seen: int,
+    queued: Mapping[str, int] | None,
 ) -> Service:
     """A report can arrive late. One made before the gateway was last told of a node frees nothing."""
     tenant, name = key = _own(state, key, instance)
@@ -77,7 +94,9 @@ def heartbeat(
     # A node that it was told of counts even once removed: it may be added again.
     traffic = [t for t in traffic if t.node in told or _may_reach(tenant, accounts.get(t.node))]
     before = state.gateway_reports.get(key)
-    state.gateway_reports[key] = heard = GatewayReport(state.timing.monotonic(), tuple(traffic))
+    state.gateway_reports[key] = heard = GatewayReport(
+        state.timing.monotonic(), tuple(traffic), queued
+    )
     answer = service(state, (tenant, followed))
     workers = {sent.worker for sent in traffic} | {worker.workload for worker in answer.workers}
     reported, handed = {sent.node for sent in traffic}, {worker.node for worker in answer.workers}
@@ -96,14 +115,8 @@ def heartbeat(
             instance=instance,
         )
         state.record(new, "joined" if old is None else "reported")
-    _hand_over(state, (tenant, followed))
+    state.gateway_reported((tenant, followed))
     return structs.replace(answer, last_change=state.journal.last)
-
-
-def _hand_over(state: FleetState, service: Key) -> None:
-    for placement in list(state.services.workers.get(service, {}).values()):
-        if placement.state != "stopping" and lifecycle.is_replaced(state, placement):
-            lifecycle.hand_over(state, placement)
 
 
 def _may_reach(tenant: str | None, account: NodeAccount | None) -> bool:
@@ -124,7 +137,7 @@ def fence(state: FleetState, key: Key, by: str) -> Gateway:
 def _forget(state: FleetState, key: Key, cause: str, by: str | None) -> Gateway:
     gone = state.record(structs.replace(state.gateways[key], nodes=(), fenced_by=by), cause)
     state.gateway_reports.pop(key, None)
-    _hand_over(state, (gone.tenant, gone.service))
+    state.gateway_reported((gone.tenant, gone.service))
     return gone
 
 
@@ -138,8 +151,7 @@ def shown(state: FleetState, gateway: Gateway) -> GatewayState:
 
 
 def _is_silent(state: FleetState, gateway: Gateway) -> bool:
-    heard = state.gateway_reports.get((gateway.tenant, gateway.name))
-    return heard is None or state.timing.monotonic() - heard.at > SILENT_SECONDS
+    return not followers.is_fresh(state, state.gateway_reports.get((gateway.tenant, gateway.name)))
 
 
 def blockers(state: FleetState, account: NodeAccount) -> Iterator[Blocker]:

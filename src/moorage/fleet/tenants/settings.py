@@ -47,6 +47,11 @@ def check(tenants: Mapping[str, Tenant], new: Tenant, resources: Container[str])
         _check_children(after, after[name])
 
 
+def check_among(others: Mapping[str, Tenant], new: Tenant, resources: Container[str]) -> None:
+    """As `check`, where its children may be among the `others` already."""
+    check({**others, new.name: Tenant(new.name)}, new, resources)
+
+
 def _check_chain(tenants: Mapping[str, Tenant], name: str) -> None:
     chain = [name]
     while (parent := tenants[chain[-1]].parent) is not None:

@@ -3,7 +3,7 @@
 from moorage.fleet import transaction
 from moorage.fleet.state import FleetState
 from moorage.fleet.workloads import placing
-from moorage.model import fields, limits
+from moorage.model import fields, life, limits
 from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.fields import field, quote
 from moorage.model.quantities import DEVICE, MOST_OVERBOOKED
@@ -15,7 +15,13 @@ ON_A_NODE: tuple[State, ...] = ("reserved", "running", "paused", "stopping", "lo
 
 
 def adopt(
-    state: FleetState, workload: Workload, node: str, given: object, gpus: object, share: object
+    state: FleetState,
+    workload: Workload,
+    node: str,
+    given: object,
+    gpus: object,
+    share: object,
+    port: object = None,
 ) -> Placement:
     spec, account = spec_of(workload), state.node(node)
     condition = field("state", fields.choice, given, ON_A_NODE, "state")
@@ -31,7 +37,10 @@ def adopt(
     state.engine.check_resource_limit(spec.request)
     count, gpu_share = _gpu_request(account, spec, share)
     devices = field("gpus", _devices, account, gpus, count, gpu_share)
-    now, life = state.timing.clock(), spec.life
+    if port is not None and not spec.life.auto_port:
+        raise InvalidInput("goes only with port: auto; remove it", ("booked_port",))
+    booked_port = fields.optional("booked_port", life.port, port)
+    now, ttl, time_limit = state.timing.clock(), spec.life.ttl, spec.life.time_limit
     live, started = condition != "stopping", condition not in ("reserved", "stopping")
     placement = Placement(
         0,
@@ -43,12 +52,14 @@ def adopt(
         gpu_share,
         condition,
         cause=None if live else "asked",
-        expires_at=now + life.ttl if life.ttl and live else None,
-        deadline=now + life.time_limit if life.time_limit and started else None,
+        expires_at=now + ttl if ttl and live else None,
+        deadline=now + time_limit if time_limit and started else None,
         was="running" if condition == "lost" else None,
     )
     state.engine.columns.track(spec.request)
-    return transaction.book(state, placement, "adopted")
+    return transaction.book(
+        state, transaction.with_life(state, account, placement, booked_port), "adopted"
+    )
 
 
 def _gpu_request(account: NodeAccount, spec: WorkloadSpec, share: object) -> tuple[int, int]:

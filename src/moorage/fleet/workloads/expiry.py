@@ -1,4 +1,4 @@
-"""The controllers that end leases and time limits, and forget the workloads that ended long ago."""
+"""The controllers that act on each workload's own timers, and forget those that ended long ago."""
 
 import heapq
 
@@ -12,8 +12,8 @@ Timer = tuple[float, int, str, str]  # when, and the placement's id, tenant and 
 
 
 def due_at(placement: Placement) -> float:
-    expires_at, deadline = placement.expires_at, placement.deadline
-    return min(NEVER if expires_at is None else expires_at, NEVER if deadline is None else deadline)
+    times = placement.expires_at, placement.deadline, placement.ready_by
+    return min([at for at in times if at is not None], default=NEVER)
 
 
 class Expiry(Controller):
@@ -23,7 +23,7 @@ class Expiry(Controller):
         self.heap: list[Timer] = []
 
     def placement_changed(self, state: FleetState, old: Placement | None, new: Placement) -> None:
-        if (new.expires_at is None and new.deadline is None) or new.state == "ended":
+        if new.expires_at is new.deadline is new.ready_by is None or new.state == "ended":
             return
         if old is None or due_at(new) < due_at(old):
             if len(self.heap) > 2 * len(state.placements) + 1_024:  # mostly of workloads now gone

@@ -1,7 +1,7 @@
 """The commands that take a workload from state to state.
 
     queued -> reserved -> running <-> paused
-    on a node -> stopping    asked to stop; still charged
+    on a node -> stopping    asked to stop; still charged. A worker is first `finishing`
     on a node -> lost        its node is down; still charged; may run again
     any state -> ended       its room is freed, once. A victim with `wait` is then queued anew
 
@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec import structs
 
+from moorage.fleet import followers
 from moorage.fleet.service_index import service_of
 from moorage.fleet.state import FleetState
 from moorage.fleet.transaction import Transaction, best_placement, book
@@ -20,6 +21,7 @@ from moorage.fleet.workloads import placing
 from moorage.model.errors import Conflict, Refusal, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.frozen import FrozenMap
+from moorage.model.programs import Exit
 from moorage.model.quantities import describe
 from moorage.model.records import Placement, State, is_resuming, spec_in
 from moorage.model.sharing import DEFAULT_GRACE
@@ -66,7 +68,8 @@ def confirm(state: FleetState, old: Placement) -> Placement:
         "confirmed",
         state="running",
         booked_change=state.next_change(),
-        expires_at=life.ttl and now + life.ttl,
+        expires_at=now + life.ttl if life.ttl else old.expires_at,
+        ready_by=None,
         deadline=life.time_limit and min(now + life.time_limit, old.deadline or math.inf),
     )
     if original := original_of(state, new):
@@ -75,21 +78,23 @@ def confirm(state: FleetState, old: Placement) -> Placement:
 
 
 def hand_over(state: FleetState, original: Placement) -> None:
-    """Stop one whose replacement runs, unless a gateway may still have requests open on it."""
-    if not replacement_is_serving(state, original):
-        return
-    service = service_of(original)
-    for key, gateway in state.gateways.items():
-        if (gateway.tenant, gateway.service) == service and original.node in gateway.nodes:
-            report = state.gateway_reports.get(key)
-            if report is None or original.workload in report.workers:
-                return
-    ask_to_stop(state, original, "replaced")
+    """Stop one whose replacement serves.
+
+    Its requests have its grace. Under a drain, or with no grace, it runs until they have ended.
+    """
+    life = spec_in(original).life
+    has_grace = life.grace is not None or life.runner
+    waits = not has_grace or state.engine.account_of(original).is_held(original)
+    if replacement_is_serving(state, original) and not (
+        waits and followers.may_be_using(state, original)
+    ):
+        ask_to_stop(state, original, "replaced")
 
 
-def renew(state: FleetState, old: Placement) -> Placement:
+def renew(state: FleetState, old: Placement, ttl: float | None = None) -> Placement:
     _require("renew", old)
-    ttl = spec_in(old).life.ttl
+    life = spec_in(old).life
+    ttl = ttl or (life.paused_ttl if old.state == "paused" else None) or life.ttl
     if ttl is None or old.state == "queued":
         return old
     return change(state, old, "renewed", expires_at=state.timing.clock() + ttl)
@@ -99,7 +104,8 @@ def pause(state: FleetState, old: Placement) -> Placement:
     """Where an agent runs it, it is charged less only once the agent says that it is paused."""
     _require("pause", old)
     if state.engine.account_of(old).agent != "runs":
-        return change(state, old, "paused", state="paused", cause=None)
+        lease = _new_lease(state, old, is_paused=True)
+        return change(state, old, "paused", state="paused", cause=None, expires_at=lease)
     if old.state == "paused" and not is_resuming(old):
         return old
     return _ask_agent(state, old, "pausing", "asked")
@@ -107,8 +113,17 @@ def pause(state: FleetState, old: Placement) -> Placement:
 
 def _ask_agent(state: FleetState, old: Placement, because: str, cause: str) -> Placement:
     """The fault of an earlier pause or resume says nothing of this one."""
-    asked = state.next_change()
-    return change(state, old, because, state="paused", cause=cause, booked_change=asked, fault=None)
+    fields = {"booked_change": state.next_change(), "fault": None, "ready_by": None}
+    lease = _new_lease(state, old, is_paused=cause == "asked")
+    return change(state, old, because, state="paused", cause=cause, expires_at=lease, **fields)
+
+
+def _new_lease(state: FleetState, old: Placement, *, is_paused: bool) -> float | None:
+    """With a `paused_ttl`, a pause or a resume starts the lease that goes with it."""
+    life, was_paused = spec_in(old).life, old.state == "paused" and not is_resuming(old)
+    if life.paused_ttl is None or is_paused == was_paused:
+        return old.expires_at
+    return state.timing.clock() + (life.paused_ttl if is_paused else life.ttl or 0)
 
 
 def resume(state: FleetState, old: Placement, elsewhere: bool) -> Placement:
@@ -125,7 +140,8 @@ def resume(state: FleetState, old: Placement, elsewhere: bool) -> Placement:
             return _resume_elsewhere(state, old)
         if account.agent == "runs":
             return _ask_agent(state, old, "resuming", "resuming")
-    return change(state, old, "resumed", state="running", cause=None)
+    lease = _new_lease(state, old, is_paused=False)
+    return change(state, old, "resumed", state="running", cause=None, expires_at=lease)
 
 
 def _refusal_to_resume(state: FleetState, account: NodeAccount, old: Placement) -> Refusal | None:
@@ -210,6 +226,10 @@ def ask_to_stop(state: FleetState, old: Placement, cause: str, **fields: Any) ->
     """Its lease and time limit are dropped, so that only a report that it is gone frees its room."""
     if old.state == "stopping":
         return old
+    finishing = (
+        old.state == "running" and bool(state.gateways) and followers.may_be_using(state, old)
+    )
+    has_grace = finishing or spec_in(old).life.runner
     new = change(
         state,
         old,
@@ -219,7 +239,9 @@ def ask_to_stop(state: FleetState, old: Placement, cause: str, **fields: Any) ->
         was="reserved" if "reserved" in (old.state, old.was) else None,
         expires_at=None,
         deadline=None,
-        **{"stop_by": _end_of_grace(state, old)} | fields,
+        ready_by=None,
+        finishing=finishing,
+        **{"stop_by": _end_of_grace(state, old, DEFAULT_GRACE if has_grace else None)} | fields,
     )
     _unlink(state, new, wanted=cause in ("replaced", "deadline", "failed"))
     return new
@@ -237,9 +259,12 @@ def release(state: FleetState, old: Placement, cause: str) -> Placement:
 
 
 def expire(state: FleetState, old: Placement, now: float) -> None:
-    """A lease or a time limit has ended."""
-    account = state.engine.account_of(old)
-    if old.expires_at is None or old.expires_at > now:
+    """A lease, a time limit or the time to become ready has ended."""
+    account, ready = state.engine.account_of(old), spec_in(old).life.ready
+    if ready and old.ready_by is not None and old.ready_by <= now:
+        why = f": {old.fault}" if old.fault else ""
+        ask_to_stop(state, old, "failed", fault=f"was not ready within {ready.within:g}s{why}")
+    elif old.expires_at is None or old.expires_at > now:
         life = spec_in(old).life
         stop_by = (old.deadline or now) + (life.grace or 0)
         if life.preemptible:  # or else a long grace would keep borrowed room from any claim
@@ -251,7 +276,7 @@ def expire(state: FleetState, old: Placement, now: float) -> None:
         release(state, old, "expired")
 
 
-def end(state: FleetState, old: Placement, cause: str) -> Placement:
+def end(state: FleetState, old: Placement, cause: str, exit: Exit | None = None) -> Placement:
     """Every way of ending comes through here."""
     if old.node is not None:
         state.agents.listed_as_of.pop(old.node, None)  # the agent's last list may have had it
@@ -263,6 +288,9 @@ def end(state: FleetState, old: Placement, cause: str) -> Placement:
         since=state.timing.clock(),
         was=None,
         expires_at=None,
+        ready_by=None,
+        finishing=False,
+        exit=exit,
         stop_cause=old.cause if old.state == "stopping" else None,
     )
     state.record(ended, cause)
@@ -315,14 +343,10 @@ def replacement_is_serving(state: FleetState, original: Placement) -> bool:
     new = _replacement(state, original)
     if new is None or not is_replaced(state, original):
         return False
-    if new.state != "running" or state.engine.account_of(new).is_held(new):
+    if new.state != "running" or replacement_is_serving(state, new):
         return True
-    followers = (k for k, g in state.gateways.items() if (g.tenant, g.service) == service_of(new))
-    reports = (state.gateway_reports.get(key) for key in followers)
-    return all(
-        report and any(sent.worker == new.workload and sent.healthy for sent in report.traffic)
-        for report in reports
-    )
+    healthy = followers.found_healthy(state, service_of(new))
+    return healthy is None or new.workload in healthy
 
 
 def _replacement(state: FleetState, original: Placement) -> Placement | None:

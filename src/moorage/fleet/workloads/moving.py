@@ -39,7 +39,7 @@ def destination(
 
 def book_replacement(state: FleetState, original: Placement, new: Placement) -> Placement:
     """Book `new` as `NAME~NUMBER`. The original is asked to stop once that runs."""
-    request = placing.renamed(state, original.request)
+    request = placing.renamed(state, new.request)
     new = structs.replace(new, workload=request.name, request=request, replaces=original.workload)
     new = transaction.book(state, new, "replacing")
     lifecycle.change(state, original, "replacing", replaced_by=new.workload)

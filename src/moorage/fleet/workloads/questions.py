@@ -1,7 +1,9 @@
 """The questions that a fleet answers without changing."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterable
+from operator import attrgetter
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from moorage.fleet.workloads import placing
 from moorage.model import fields
 from moorage.model.errors import InvalidInput, Unplaceable
 from moorage.model.records import Explanation, Placement, Ranked
+from moorage.model.selectors import EVERYTHING, Selector
 from moorage.model.workload import Workload, concerns_itself, spec_of
 from moorage.placement import counting
 from moorage.placement.engine import Engine
@@ -60,7 +63,7 @@ def is_counted_one_by_one(state: FleetState, workload: Workload) -> bool:
         or is_limited
         or state.quotas.depends_on_node(workload)
         or concerns_itself(workload)
-        or spec_of(workload).claims
+        or spec_of(workload).takes_items
     )
 
 
@@ -94,3 +97,12 @@ def stranded(engine: Engine, workloads: Iterable[Workload], resource: str) -> in
     )
     lost = sum(n * counting.unusable(engine, spec, resource) for spec, n in wanting.items())
     return lost // max(wanting.total(), 1)
+
+
+def listed(state: FleetState, labels: Selector, with_ended: bool) -> Iterable[Placement]:
+    """By id."""
+    found: Iterable[Placement] = state.placements.values()
+    if with_ended:
+        by_id = attrgetter("id")
+        found = heapq.merge(found, sorted(state.ended.values(), key=by_id), key=by_id)
+    return found if labels == EVERYTHING else (p for p in found if labels.matches(p.request.labels))

@@ -17,7 +17,7 @@ _IN_BYTES = {
     ("gpu_memory",),
     *((*under, name) for under in ((), ("used",), ("reserved",)) for name in ("memory", "disk")),
 }
-_LISTS = ("taints", "tolerations", "cached", "warm", "near")
+_LISTS = ("taints", "tolerations", "cached", "warm", "near", "allow_tenants")
 _NESTED = (
     *MAPPINGS,
     *_LISTS,

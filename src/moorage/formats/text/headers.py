@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from moorage.model import fields, quantities
 from moorage.model.errors import InvalidInput
 
-MAPPINGS = ("labels", "extended", "used", "reserved", "overcommit")
+MAPPINGS = ("labels", "extended", "used", "reserved", "overcommit", "env")
 QUANTITIES = (*quantities.STANDARD, "gpu_memory")
 UNUSED = "(unused)"
 

@@ -169,7 +169,7 @@ def _is_null(event: yaml.ScalarEvent, keys: tuple[str, ...]) -> bool:
     """`null` leaves a field out. A name, a label's value or an item of a list is just that word."""
     if event.style or event.value not in _NULLS or not keys:
         return False
-    return keys[-1] not in _ALWAYS_TEXT and keys[:-1] not in (("labels",), ("selector",))
+    return keys[-1] not in _ALWAYS_TEXT and keys[:-1] not in (("labels",), ("selector",), ("env",))
 
 
 def _locate(name: str, text: str, error: InvalidInput) -> FileError:

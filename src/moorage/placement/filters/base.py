@@ -20,6 +20,7 @@ from moorage.placement.claims.attachments import Attachments
 from moorage.placement.claims.inventory import Inventory
 from moorage.placement.columns import Columns
 from moorage.placement.node_account import NodeAccount
+from moorage.placement.ports import Ports
 
 
 class View(Protocol):
@@ -28,6 +29,7 @@ class View(Protocol):
     columns: Columns
     affinity: AffinityIndex
     attachments: Attachments
+    ports: Ports
     inventories: dict[Kind, Inventory]
 
     @property

@@ -1,4 +1,4 @@
-"""The filters on a workload's claims: volumes, devices, and the limit on attached volumes."""
+"""The filters on a workload's claims: volumes, devices, the limit on attached volumes, and its port."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
@@ -134,6 +134,29 @@ class AttachLimit(ClaimFilter, frozen=True):
         )
 
 
+class Port(ClaimFilter, frozen=True):
+    reason = "port"
+
+    number: int | None  # None is any of the node's range
+
+    @property
+    def shape(self) -> Hashable:
+        return self.number
+
+    def mask(self, view: View) -> Mask:
+        if self.number is not None:
+            return view.ports.free_on(view.columns, self.number)
+        mask = view.columns.present.copy()
+        mask[[account.row for account in view.ports.exhausted]] = False
+        return mask
+
+    def sentence(self, view: View, stage: Stage, stages: Sequence[Stage]) -> str:
+        where = f"on every eligible node with room, such as {first_node(view, stage.entering).name}"
+        if self.number is None:
+            return f"needs a port, and all of the range are booked {where}"
+        return f"needs the port {self.number}, which is booked {where}; try port auto"
+
+
 def claim_filters(spec: WorkloadSpec, view: View) -> Iterator[ClaimFilter]:
     for kind in KINDS:
         inventory, unallocated = view.inventories[kind], []
@@ -146,3 +169,5 @@ def claim_filters(spec: WorkloadSpec, view: View) -> Iterator[ClaimFilter]:
             yield Allocatable(kind, tuple(unallocated))
     for driver, volumes in groupby(spec.attachments, lambda volume: volume.driver):
         yield AttachLimit(driver, tuple(volumes))
+    if spec.life.port or (spec.life.auto_port and view.ports.exhausted):
+        yield Port(spec.life.port)

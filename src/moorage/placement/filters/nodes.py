@@ -1,4 +1,4 @@
-"""The filters that do not depend on what is booked: tenancy, health, pin, selector and taints."""
+"""The filters that do not depend on what is booked: tenancy, health, pin, selector, taints and runner."""
 
 from collections.abc import Mapping, Sequence
 from typing import cast
@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from moorage.model import tenant as tenants
+from moorage.model.programs import Runner
 from moorage.model.selectors import Selector
 from moorage.model.taints import Taint, Toleration, untolerated
 from moorage.model.workload import WorkloadSpec
@@ -170,6 +171,33 @@ class Taints(NodeFilter, frozen=True):
         account = first_node(view, stage.entering)
         example = f"{self._untolerated(account)[0]} on {account.name}"
         return f"every matching node has a taint that it does not tolerate, such as {example}"
+
+
+class CanRun(NodeFilter, frozen=True):
+    """A node with a runner takes only what that can start."""
+
+    reason = "runner"
+
+    runner: Runner | None
+    tenant: str | None  # of a process
+
+    def passes(self, account: NodeAccount) -> bool:
+        return account.machine.runner == self.runner and account.machine.runs_for(self.tenant)
+
+    def mask(self, view: View) -> Mask:
+        if self.tenant is not None:
+            return NodeFilter.mask(self, view)
+        return view.columns.traits["runner"].among([self.runner])
+
+    def sentence(self, view: View, stage: Stage, stages: Sequence[Stage]) -> str:
+        if self.runner is None:
+            return "has no command or image, and every matching node's agent needs one to start it"
+        if (stage.entering & view.columns.traits["runner"].among([self.runner])).any():
+            return (
+                f"no matching node runs processes for {self.tenant}; give an agent --allow-tenant"
+            )
+        has = "a command" if self.runner == "process" else "an image"
+        return f"has {has}, and no matching node has an agent with --run {self.runner}"
 
 
 class NodeQuota(NodeFilter, frozen=True):

@@ -23,6 +23,7 @@ from moorage.placement.filters.base import Filter, NodeFilter, RoomFilter, View
 from moorage.placement.filters.claims import ClaimFilter, claim_filters
 from moorage.placement.filters.nodes import (
     SHARED,
+    CanRun,
     Health,
     NodeSelector,
     Pin,
@@ -69,6 +70,9 @@ def pipeline(spec: WorkloadSpec, view: Settings) -> Pipeline:
         node += (NodeSelector(spec.selector),)
     spread_over = node  # as in Kubernetes, a tainted node still makes its domain count
     node += (Taints(spec.tolerations),)
+    life = spec.life
+    if life.command or life.image or view.columns.runners:
+        node += (CanRun(life.runner, tenant if life.runner == "process" else None),)
     if view.quota_filters is not None:
         node += tuple(view.quota_filters(spec))
 
@@ -87,7 +91,9 @@ def pipeline(spec: WorkloadSpec, view: Settings) -> Pipeline:
     if caps := view.columns.caps:
         room += tuple(Cap(name) for name in CAPS if name in caps)
 
-    claims = tuple(claim_filters(spec, view)) if spec.claims or spec.attachments else ()
+    claims: tuple[ClaimFilter, ...] = ()
+    if spec.claims or spec.attachments or life.port or life.auto_port:
+        claims = tuple(claim_filters(spec, view))
 
     timed: tuple[TimedFilter, ...] = ()
     if view.columns.closing:

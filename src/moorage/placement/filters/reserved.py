@@ -71,13 +71,17 @@ class Reservation:
         ]
 
     def could_lose_items_to(self, other: WorkloadSpec) -> bool:
-        """Whether `other` could take the very volume or device that a victim was preempted for."""
+        """Whether `other` could take the very volume, device or port that a victim was preempted for."""
         wanted = _claimed(other) if self.victims else set()
         return bool(wanted) and any(wanted & _claimed(spec) for spec in self.distinct_specs)
 
 
-def _claimed(spec: WorkloadSpec) -> set[str]:
-    return {*(claim.kind for claim in spec.claims), *(volume.driver for volume in spec.attachments)}
+def _claimed(spec: WorkloadSpec) -> set[str | int | None]:
+    kinds = {
+        *(claim.kind for claim in spec.claims),
+        *(volume.driver for volume in spec.attachments),
+    }
+    return {*kinds, spec.life.port} - {None}
 
 
 class TimedFilter(Filter, frozen=True):
@@ -136,7 +140,7 @@ class Reserved(TimedFilter, frozen=True):
         for account, own in self.by_node().items() if has_room.any() else ():
             if has_room[account.row] and not spare_copies(columns, account, spec, own):
                 mask[account.row] = False
-        has_rules = spec.anti_affinity or spec.claims or spec.attachments
+        has_rules = spec.anti_affinity or spec.takes_items
         for reservation in outlasted if has_rules else (r for r in outlasted if r.has_rules):
             if reservation.could_lose_items_to(spec):
                 mask[[account.row for account in reservation.specs]] = False

@@ -1,0 +1,1 @@
+"""Deployments: replicas that are kept running, updated and scaled."""
