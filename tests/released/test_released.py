@@ -15,14 +15,24 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from moorage import Gang, Node, Traffic, Workload
+from moorage import Deployment, Exit, Gang, GpuUse, Node, Traffic, Workload
 from moorage.model.access import new_secret
 from moorage.store import backup, open_store
 from moorage.store.base import FORMAT
 from tests.services import ADMIN, Postgres, Server, running
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
-LISTS = ("nodes", "workloads", "tenants", "tokens", "rollouts", "gateways", "services", "gangs")
+LISTS = (
+    "nodes",
+    "workloads",
+    "tenants",
+    "tokens",
+    "rollouts",
+    "gateways",
+    "services",
+    "gangs",
+    "deployments",
+)
 LONG = "3000d"
 
 
@@ -75,6 +85,39 @@ def fill(server):
     admin.fence("fenced")
     admin.create_token("tenant", tenant="acme", name="for acme", ttl=LONG)
     fill_shared_cluster(admin)
+    fill_deployments(admin)
+
+
+def fill_deployments(admin):
+    """One whose update is under way, and has failed once."""
+    own = {
+        "runner": "process",
+        "allow_tenants": "acme",
+        "ports": "9000-9009",
+        "address": "10.0.0.9",
+    }
+    admin.put_node(Node("runner", cpu=8, gpu=1, agent="runs", heartbeat=False, **own))
+    admin.heartbeat("runner", gpus=[GpuUse(0, 500, 10)])
+    head = {
+        "name": "head",
+        "command": "serve",
+        "port": "auto",
+        "service": "llm",
+        "env": {"KEY": "v"},
+    }
+    settings = {
+        "replicas": {"min": 1, "max": 2, "in_flight": 4},
+        "ready": {"path": "/", "within": LONG},
+    }
+
+    def apply(**more):
+        admin.apply(deployments=[Deployment("llm", gang={"members": [head | more]}, **settings)])
+
+    apply(), admin.confirm("llm-0-head"), apply(cpu=1)
+    old, new = (f"moorage-{p.id}" for p in admin.placements(node="runner"))
+    admin.heartbeat(
+        "runner", workloads=[old], exits={new: Exit(1, ("why",))}, seen=admin.last_change()
+    )
 
 
 def fill_shared_cluster(admin):
@@ -104,7 +147,7 @@ def shown(server):
     found = {name: server.http.get(f"/v1/{name}").json()["items"] for name in LISTS}
     found["tokens"] = [each for each in found["tokens"] if each["role"] != "node"]
     for each in (*found["nodes"], *found["gateways"], *found["services"][0]["workers"]):
-        for key in ("credential", "silent", "traffic", "in_flight", "healthy"):
+        for key in ("credential", "silent", "traffic", "in_flight", "healthy", "gpu_use"):
             each.pop(key, None)
     for node in found["nodes"]:
         for link in node["links"]:

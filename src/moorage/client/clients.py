@@ -20,6 +20,7 @@ from moorage.client.exchange import (
     Servers,
 )
 from moorage.client.methods import Awaiting, Blocking, awaitable, blocking, with_verbs
+from moorage.client.service_verbs import ServiceVerbs
 from moorage.client.usage_verbs import UsageVerbs
 from moorage.client.verbs import Verbs
 from moorage.fleet.changes import Change
@@ -34,7 +35,7 @@ _REOPEN_SECONDS = 0.1
 
 
 @with_verbs(blocking)
-class Client(Verbs, UsageVerbs, Blocking):
+class Client(Verbs, ServiceVerbs, UsageVerbs, Blocking):
     """A server's fleet. It is safe to share between threads.
 
     `url` is one server or several, by default `MOORAGE_URL`, and `token` is by default
@@ -113,7 +114,7 @@ class Client(Verbs, UsageVerbs, Blocking):
 
 
 @with_verbs(awaitable)
-class AsyncClient(Verbs, UsageVerbs, Awaiting):
+class AsyncClient(Verbs, ServiceVerbs, UsageVerbs, Awaiting):
     """`Client`, for asyncio. It may be built outside an event loop, and used in several."""
 
     def __init__(

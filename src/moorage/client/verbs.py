@@ -6,7 +6,7 @@ They mean what the methods of `Fleet` with the same names mean.
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 from urllib.parse import quote
 
 import msgspec
@@ -26,7 +26,8 @@ from moorage.model.drains import DrainStatus, Eviction, Rollout, gpu_indexes
 from moorage.model.errors import InvalidInput, Unavailable
 from moorage.model.gangs import Gang, GangState
 from moorage.model.life import Duration
-from moorage.model.node import DeviceSharesLike, Node, Status
+from moorage.model.node import DeviceSharesLike, GpuUse, Node, Status
+from moorage.model.programs import Exit
 from moorage.model.quantities import Quantity
 from moorage.model.records import (
     Assignments,
@@ -36,6 +37,8 @@ from moorage.model.records import (
     Ranked,
     State,
     Summary,
+    Until,
+    is_waiting_until,
 )
 from moorage.model.selectors import SelectorLike
 from moorage.model.services import Gateway, GatewayState, Service, Traffic
@@ -139,8 +142,10 @@ class Verbs:
         state: State = "running",
         gpus: Sequence[int] | None = None,
         gpu_share: int | None = None,
+        booked_port: int | None = None,
     ) -> Steps[Placement]:
         body = {"workload": workload, "state": state, "gpus": gpus, "gpu_share": gpu_share}
+        body |= _if_used(booked_port=booked_port)
         return _fetch(Placement, "POST", _path("nodes/{}/workloads", node), body)
 
     @verb
@@ -186,9 +191,14 @@ class Verbs:
 
     @verb
     def renew(
-        self, name: str, *, tenant: str | None = None, id: int | None = None
+        self,
+        name: str,
+        *,
+        tenant: str | None = None,
+        id: int | None = None,
+        ttl: Duration | None = None,
     ) -> Steps[Placement]:
-        return _on_workload("renew", name, tenant=tenant, id=id)
+        return _on_workload("renew", name, body=_if_used(ttl=ttl) or None, tenant=tenant, id=id)
 
     @verb
     def pause(
@@ -255,16 +265,23 @@ class Verbs:
 
     @verb
     def wait(
-        self, name: str, *, tenant: str | None = None, timeout: Duration | None = None
+        self,
+        name: str,
+        *,
+        tenant: str | None = None,
+        timeout: Duration | None = None,
+        until: Until = "placed",
     ) -> Steps[Placement]:
+        until = fields.field("until", fields.choice, until, get_args(Until), "state")
+        query = {"tenant": tenant, "until": None if until == "placed" else until}
         end = time.monotonic() + fields.field("timeout", life.patience, timeout)
         while True:
             seconds = math.ceil(min(max(end - time.monotonic(), 0), LONGEST_POLL))
             path = _path("workloads/{}", name)
             found = yield from _fetch(
-                Placement, "GET", path, tenant=tenant, wait=seconds, holds_for=seconds
+                Placement, "GET", path, **query, wait=seconds, holds_for=seconds
             )
-            if found.state != "queued" or time.monotonic() >= end:
+            if not is_waiting_until(found, until) or time.monotonic() >= end:
                 return found
 
     # Nodes
@@ -316,6 +333,9 @@ class Verbs:
         faults: Mapping[str, str] | None = None,
         seen: int = 0,
         used_gpus: DeviceSharesLike | None = None,
+        unready: Mapping[str, str] | None = None,
+        exits: Mapping[str, Exit] | None = None,
+        gpus: Sequence[GpuUse] | None = None,
     ) -> Steps[Assignments]:
         body = {
             "used": used,
@@ -325,7 +345,7 @@ class Verbs:
             "paused": paused,
             "faults": faults,
             "seen": seen,
-            **_if_used(used_gpus=used_gpus),
+            **_if_used(used_gpus=used_gpus, unready=unready, exits=exits, gpus=gpus),
         }
         return _fetch(Assignments, "POST", _path("nodes/{}/heartbeat", name), body)
 
@@ -443,8 +463,10 @@ class Verbs:
         traffic: Sequence[Traffic] = (),
         seen: int = 0,
         instance: str = "",
+        queued: Mapping[str, int] | None = None,
     ) -> Steps[Service]:
         body = {"service": service, "traffic": traffic, "seen": seen, "instance": instance}
+        body |= _if_used(queued=queued)
         return _fetch(Service, "PUT", _path("gateways/{}", name), body, tenant=tenant)
 
     @verb
@@ -532,11 +554,16 @@ class Verbs:
 
     @verb
     def placements(
-        self, *, tenant: str | None = None, node: str | None = None, state: State | None = None
+        self,
+        *,
+        tenant: str | None = None,
+        node: str | None = None,
+        state: State | None = None,
+        labels: SelectorLike | None = None,
+        ended: bool = False,
     ) -> Steps[list[Placement]]:
-        return _all_pages(
-            Page[Placement], _path("workloads"), tenant=tenant, node=node, state=state
-        )
+        query = {"tenant": tenant, "node": node, "state": state, "labels": _text(labels)}
+        return _all_pages(Page[Placement], _path("workloads"), **query, **_if_used(ended=ended))
 
     @verb
     def gang(self, name: str, *, tenant: str | None = None) -> Steps[GangState]:

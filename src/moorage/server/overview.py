@@ -114,7 +114,7 @@ class Overview:
     def _events(self) -> Iterator[msgspec.Raw]:
         for event in self.leader.feed.newest(5_000):
             if self._tenant in (None, event.tenant):
-                yield msgspec.Raw(event.body)
+                yield msgspec.Raw(wire.without_secrets(event.body.encode()))
 
     def _stranded_gpu(self) -> int | None:
         if time.monotonic() >= self._stranded_at + STRANDED_SECONDS:

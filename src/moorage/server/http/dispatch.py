@@ -9,6 +9,7 @@ from msgspec import structs
 from moorage.formats import wire
 from moorage.formats.bodies import Items, NodeInfo
 from moorage.model.access import Role, Token
+from moorage.model.deployments import DeploymentState
 from moorage.model.drains import DrainStatus
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
 from moorage.model.gangs import GangState
@@ -119,7 +120,10 @@ def _encode(call: Call, result: Any) -> HttpResponse:
     if call.caller.tenant is not None:
         value = privacy.as_seen_by(call.caller.tenant, value)
     tag = {"etag": f'"{value.id}"'} if isinstance(value, Placement) and value.id else None
-    return HttpResponse(status, wire.encode(value), headers=tag)
+    body = wire.encode(value)
+    if call.caller.role == "read-only":  # any other is sent only what is its own
+        body = wire.without_secrets(body)
+    return HttpResponse(status, body, headers=tag)
 
 
 def _replay(call: Call, route: Route, earlier: StoredReply) -> HttpResponse:
@@ -133,6 +137,8 @@ def _replay(call: Call, route: Route, earlier: StoredReply) -> HttpResponse:
         value = Items([_current_placement(call.leader, item) for item in value.items])
     elif isinstance(value, GangState):
         value = _current_gang(call.leader, value)
+    elif isinstance(value, DeploymentState):
+        value = call.fleet.deployment(value.name, tenant=value.tenant)
     elif isinstance(value, DrainStatus):
         value = call.verify_if_drained(call.fleet.drain_status(value.node))
     elif isinstance(value, NodeInfo):

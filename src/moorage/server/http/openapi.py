@@ -12,6 +12,7 @@ import msgspec
 from moorage.formats import wire
 from moorage.formats.bodies import Health, Problem
 from moorage.model import limits
+from moorage.model.deployments import Deployment
 from moorage.model.node import Node
 from moorage.model.workload import Workload
 from moorage.server.http import problems
@@ -37,17 +38,23 @@ def _fields_of(schema: Schema, names: str) -> dict[str, Schema]:
     return dict.fromkeys(names.split(), schema)
 
 
-# The fields of `Node` and `Workload` whose annotations say too little. The others are described by those.
+# The fields whose annotations say too little. The others are described by those.
 _FIELDS: dict[str, Schema] = {
     **_fields_of(_NAME, "name tenant node service address slurm kubernetes"),
     **_fields_of(_AMOUNT | {"examples": [2]}, "cpu gpu"),
     **_fields_of(_AMOUNT | {"examples": ["16Gi"]}, "memory disk gpu_memory"),
-    **_fields_of(_AMOUNT | {"examples": ["5m"]}, "ttl time_limit"),
+    **_fields_of(_AMOUNT | {"examples": ["5m"]}, "ttl paused_ttl time_limit"),
     **_fields_of(_mapping(_AMOUNT), "extended reserved overcommit used share"),
-    **_fields_of(_mapping({"type": ["string", "number", "boolean"]}), "labels metadata"),
+    **_fields_of(_mapping({"type": ["string", "number", "boolean"]}), "labels metadata env"),
     **_fields_of(_one_or_many(_RULE), "taints tolerations affinity anti_affinity spread prefer"),
     **_fields_of(_one_or_many(_RULE), "soft_affinity soft_anti_affinity soft_spread"),
-    **_fields_of(_one_or_many({"type": "string"}), "warm cached"),
+    **_fields_of(_one_or_many({"type": "string"}), "warm cached allow_tenants"),
+    **_fields_of({"type": "object"}, "workload gang"),
+    "auto_port": {"type": "boolean"},
+    "command": _one_or_many(_AMOUNT),
+    "port": {"anyOf": [_WHOLE, {"const": "auto"}]},
+    "ready": _RULE | {"examples": [{"path": "/health", "within": "15m"}]},
+    "replicas": {"type": ["integer", "object"]},
     "selector": _RULE | {"examples": ["zone in (a,b)"]},
     "gpu_groups": _one_or_many({"type": ["string", "array"], "items": _WHOLE}),
     "used_gpus": {"anyOf": [{"type": "array", "items": _WHOLE}, _mapping(_AMOUNT)]},
@@ -64,10 +71,11 @@ def description(routes: Sequence[Route]) -> Schema:
         ref_template="#/components/schemas/{name}",
     )
     schemas = dict(zip(ordered, found, strict=True))
-    for kind in (Workload, Node):
+    for kind in (Workload, Node, Deployment):
+        parameters = inspect.signature(kind).parameters
         properties = {
-            name: _FIELDS.get(name) or msgspec.json.schema(parameter.annotation)
-            for name, parameter in inspect.signature(kind).parameters.items()
+            name: _FIELDS.get(name) or msgspec.json.schema(parameters[name].annotation)
+            for name in wire.FIELDS[kind]
         }
         components[kind.__name__] = {
             "type": "object",

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from moorage.formats import wire
 from moorage.formats.bodies import HIDDEN, Items, Page
+from moorage.model.deployments import DeploymentState, Replica
 from moorage.model.gangs import GangState
 from moorage.model.records import Assignments, Placement
 from moorage.model.sharing import Waiting
@@ -28,7 +29,10 @@ def as_seen_by(tenant: str, value: Any) -> Any:
         case Waiting():
             names = (key if key[0] == tenant else (None, HIDDEN) for key in value.waits_for)
             return structs.replace(value, waits_for=tuple(dict.fromkeys(names)))
-        case GangState() | Assignments():
+        case DeploymentState():
+            replicas = tuple(as_seen_by(tenant, replica) for replica in value.replicas)
+            return structs.replace(value, replicas=replicas)
+        case GangState() | Assignments() | Replica():
             placements = tuple(_placement(tenant, placement) for placement in value.placements)
             return structs.replace(value, placements=placements)
         case Items() | Page():

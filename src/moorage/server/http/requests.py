@@ -46,11 +46,11 @@ async def raw_body(receive: Receive, headers: Mapping[bytes, bytes]) -> bytes:
 
 def body(route: Route, raw: bytes) -> Any:
     """A lone workload or node stays plain data, since its route supplies the name."""
-    data = wire.parse_body(raw) if raw.strip() else {}
+    data = wire.parse_body(raw) if raw.strip() not in (b"", b"null") else {}
     if route.body in (Workload, Node):
         return fields.record(data, wire.FIELDS[route.body])
     if route.body is None:
-        if data not in ({}, None):
+        if data != {}:
             raise InvalidInput("this call takes no body; its options go in the query")
         return None
     try:

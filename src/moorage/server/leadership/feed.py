@@ -40,7 +40,7 @@ class EventFeed:
         if len(self._events) > self.kept * 9 // 8:
             del self._events[: -self.kept]
         for watch_key in (ANY_CHANGE, *watch_keys):
-            self._wake(watch_key)
+            self.wake(watch_key)
 
     def after(self, number: int, limit: int) -> list[StoredEvent]:
         behind = self.last - number
@@ -73,9 +73,9 @@ class EventFeed:
     def close(self) -> None:
         self.closed = True
         for watch_key in list(self._waiting):
-            self._wake(watch_key)
+            self.wake(watch_key)
 
-    def _wake(self, watch_key: Hashable) -> None:
+    def wake(self, watch_key: Hashable) -> None:
         for future in self._waiting.pop(watch_key, ()):
             if not future.done():
                 future.set_result(None)

@@ -26,7 +26,7 @@ _ASKED_FOR = {
 }  # fmt: skip
 _ASKED_TO_STOP = {"asked", "released", "failed"}
 # These changes only move a lease or a deadline, and are no step of a workload's life.
-_UNLISTED = {"renewed", "deadline_shared"}
+_UNLISTED = {"renewed", "deadline_shared", "readdressed"}
 
 
 class _Body(HistoryEntry, frozen=True, gc=False, omit_defaults=True):
@@ -67,7 +67,7 @@ class HistoryWriter:
             new.cause, self._asked_by(change, new), new.gang, new.preempted_by, new.replaces,
             new.replaced_by, new.fault, new.request if new.id == number else None,
         )  # fmt: skip
-        text = wire.encode(body).decode()
+        text = wire.without_secrets(wire.encode(body)).decode()
         return StoredEntry(number, now, new.tenant, stem_of(name), new.gang, new.node, text)
 
     def _asked_by(self, change: Change, new: Placement) -> str | None:

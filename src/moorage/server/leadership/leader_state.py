@@ -16,6 +16,7 @@ from moorage.model.records import Placement
 from moorage.server.leadership import history, idempotency, loading, rows, tokens
 from moorage.server.leadership.feed import EventFeed
 from moorage.server.leadership.health_log import HealthLog
+from moorage.server.leadership.log_relay import LogRelay
 from moorage.server.settings import Settings
 from moorage.store.base import Batch, Row, Snapshot, Store
 from moorage.tenant_metrics import TenantMetrics
@@ -33,6 +34,7 @@ class LeaderState:
         self.tokens = tokens.Tokens(self.save, time.time)
         self.replies = idempotency.ReplyCache(self.save, time.time)
         self.feed = EventFeed(snapshot.events, snapshot.last, settings.events_kept)
+        self.logs = LogRelay(self.feed)
         self.writable = True  # False from a failed commit until the store takes writes again
         self.commit_requested = asyncio.Event()
         self.slurm_counts: dict[str, int] | None = None  # by state, while Slurm answers

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from moorage.fleet.changes import HistoryGone
+from moorage.formats import wire
 from moorage.model import fields
 from moorage.server.http import privacy
 from moorage.server.http.calls import READERS, TENANT, Call, Stream, route
@@ -31,7 +32,7 @@ def changes(call: Call) -> Stream:
 def _frame(call: Call, event: StoredEvent) -> str:
     reader = call.caller.tenant
     body = event.body if reader is None else privacy.event_as_seen_by(reader, event.body)
-    return f"id: {event.number}\ndata: {body}\n\n"
+    return f"id: {event.number}\ndata: {wire.without_secrets(body.encode()).decode()}\n\n"
 
 
 async def _follow(

@@ -1,12 +1,12 @@
 """Placing workloads, and their lives."""
 
 import time
-from collections.abc import Iterable
 from itertools import dropwhile, islice
 from typing import Any, get_args
 
 from msgspec import structs
 
+from moorage.fleet.workloads import questions
 from moorage.formats import wire
 from moorage.formats.bodies import (
     Adoption,
@@ -15,13 +15,14 @@ from moorage.formats.bodies import (
     Move,
     Page,
     Priority,
+    Renewal,
     Workloads,
     addressable,
 )
-from moorage.model import fields
+from moorage.model import fields, selectors
 from moorage.model.errors import Conflict, InvalidInput, Superseded
 from moorage.model.frozen import shared
-from moorage.model.records import Placement, State
+from moorage.model.records import Placement, State, Until, is_waiting_until
 from moorage.model.workload import Workload, assemble, key_of, spec_of
 from moorage.server.http.calls import ADMIN, MAX_WAIT, OWNERS, READERS, TENANT, Call, Reply, route
 from moorage.server.routes import paging
@@ -108,18 +109,17 @@ def adopt(call: Call) -> Reply:
     "GET /v1/workloads",
     READERS,
     Page[Placement],
-    query=TENANT | paging.PAGED | {"state": str, "node": str},
+    query=TENANT | paging.PAGED | {"state": str, "node": str, "labels": str, "ended": bool},
 )
 def placements(call: Call) -> Page[Placement]:
-    """List workloads, oldest first. Those that ended lately are listed only by `state=ended`."""
+    """List workloads, oldest first. Those that ended lately are listed only by `state=ended` or `ended`."""
     tenant, node = call.tenant, call.query.get("node")
     state = fields.optional(
         "state", fields.choice, call.query.get("state"), get_args(State), "state"
     )
     after = fields.field("after", fields.whole, call.query.get("after", 0), 0, 2**53)
-    by_id: Iterable[Placement] = call.leader.state.placements.values()
-    if state == "ended":
-        by_id = sorted(call.leader.state.ended.values(), key=lambda placement: placement.id)
+    labels = fields.field("labels", selectors.selector, call.query.get("labels"))
+    by_id = questions.listed(call.leader.state, labels, call.query.get("ended", state == "ended"))
     later = dropwhile(lambda placement: placement.id <= after, by_id)
     wanted = (
         p
@@ -130,14 +130,17 @@ def placements(call: Call) -> Page[Placement]:
     return paging.cut(call, found, lambda placement: str(placement.id), lambda placement: placement)
 
 
-@route("GET /v1/workloads/{name}", READERS, Placement, query=TENANT | {"wait": int})
+@route("GET /v1/workloads/{name}", READERS, Placement, query=TENANT | {"wait": int, "until": str})
 async def placement(call: Call) -> Placement:
-    """Show a workload. With `wait`, hold the answer for up to that many seconds while it is queued."""
+    """Show a workload. With `wait`, hold the answer for up to that many seconds `until` it is placed."""
+    until = fields.field(
+        "until", fields.choice, call.query.get("until", "placed"), get_args(Until), "state"
+    )
     name, tenant, feed = call.path["name"], call.tenant, call.leader.feed
     end = time.monotonic() + min(call.query.get("wait", 0), MAX_WAIT)
     while True:
         found, left = call.fleet.placement(name, tenant=tenant), end - time.monotonic()
-        if found.state != "queued" or left <= 0 or feed.closed:
+        if not is_waiting_until(found, until) or left <= 0 or feed.closed:
             return found
         await feed.wait((tenant, name), left)
 
@@ -162,10 +165,10 @@ def confirm(call: Call) -> Placement:
     return call.fleet.confirm(call.path["name"], tenant=call.tenant, id=call.id)
 
 
-@route("POST /v1/workloads/{name}/renew", OWNERS, Placement, **ONE)
+@route("POST /v1/workloads/{name}/renew", OWNERS, Placement, body=Renewal, **ONE)
 def renew(call: Call) -> Placement:
-    """Restart a workload's ttl."""
-    return call.fleet.renew(call.path["name"], tenant=call.tenant, id=call.id)
+    """Restart a workload's lease, for its own ttl or for this one."""
+    return call.fleet.renew(call.path["name"], tenant=call.tenant, id=call.id, ttl=call.body.ttl)
 
 
 @route("POST /v1/workloads/{name}/pause", OWNERS, Placement, **ONE)
