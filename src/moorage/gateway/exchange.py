@@ -54,6 +54,7 @@ class Exchange:
     _is_stored_response = False
     _owner_lookup: asyncio.Task[None] | None = None
     _queued_for = 0.0
+    _hold = 0.0  # for how long it may wait for a deployment's worker to start
 
     def __init__(self, proxy: Proxy, client: Client, request: Request) -> None:
         self._proxy, self._client, self._request = proxy, client, request
@@ -112,6 +113,8 @@ class Exchange:
             # A worker that has just joined may pass its first health check in a moment.
             if why.code == "at_capacity" or (why.code == "no_worker" and proxy.backends.unchecked):
                 return False
+            if why.code in ("no_worker", "unknown_model") and self._hold_for_a_worker():
+                return False
             if why.code == "unknown_model" and self._model in proxy.backends.known_models:
                 why = Unroutable("no_worker", "no worker for that model is in service")
             self._reply_locally(state.last_error or local_replies.unroutable(why))
@@ -129,6 +132,12 @@ class Exchange:
         attempt.start(not state.sends)  # the last send must not be lost to a stale connection
         return True
 
+    def _hold_for_a_worker(self) -> bool:
+        """Not a retry, whose failure would have to wait with it."""
+        is_held = self._pin is None and not self._retries.tried
+        self._hold = is_held and self._proxy.backends.hold_for(self._model)
+        return bool(self._hold)
+
     def _enqueue(self) -> None:
         proxy = self._proxy
         if len(proxy.queue.lane_of) >= proxy.settings.queue:
@@ -137,14 +146,18 @@ class Exchange:
             self._queued_for = 0
             model = self._model if proxy.backends.have_models else None
             proxy.queue.add(self, (model, self._pin, self._retries.tried))
+            if self._hold:
+                proxy.note_held()
 
     def tick(self) -> None:
         if self.attempt is not None:
             self.attempt.tick(self._proxy.settings, is_sink_full=self._client.is_write_paused)
-        elif self._queued_for >= self._proxy.settings.queue_timeout:
-            self._reject(429, "at_capacity", "no worker had room in time")
-        else:
+        elif self._queued_for < self._proxy.settings.queue_timeout + self._hold:
             self._queued_for += TICK
+        elif self._hold:
+            self._reject(503, "no_worker", "no worker was ready in time")
+        else:
+            self._reject(429, "at_capacity", "no worker had room in time")
 
     # What an attempt reports: see `AttemptListener`
 

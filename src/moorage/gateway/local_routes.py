@@ -37,7 +37,8 @@ async def serve(proxy: Proxy, request: Request) -> LocalReply:
         case b"/-/healthz":
             return local_replies.json({"status": "alive"})
         case b"/-/readyz":
-            if any(worker.ready and not worker.inhibited for worker in proxy.router.workers()):
+            has_worker = any(own.ready and not own.inhibited for own in proxy.router.workers())
+            if has_worker or proxy.backends.hold_for(None):  # at zero replicas, a request wakes one
                 return local_replies.json({"status": "ready"})
             return local_replies.error(503, "no_worker", "no worker is in service")
         case b"/-/workers":
@@ -74,8 +75,11 @@ async def _models(proxy: Proxy, request: Request) -> LocalReply:
     workers = proxy.router.workers()
     merged: dict[str, dict[str, Any]] = {
         model: {"id": model, "object": "model", "created": 0, "owned_by": "moorage"}
-        for worker in workers
-        for model in worker.worker.models
+        for models in (
+            *(worker.worker.models for worker in workers),
+            proxy.backends.expected_models(),
+        )
+        for model in models
     }
     undeclared = [worker for worker in workers if worker.ready and not worker.worker.models]
     probed = [state for state in undeclared if not state.inhibited] or undeclared

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Protocol
 
@@ -49,6 +49,7 @@ class Proxy:
         self.retries = self.retries_denied = 0
         self.following: set[str] = set()  # the services for which the server answers
         self.is_stopping = False
+        self.on_held: list[Callable[[], None]] = []  # a request waits for a deployment's worker
         self._logged_this_tick: set[str] = set()  # workers' names
 
     def admit(self, request: Request) -> LocalReply | None:
@@ -65,6 +66,10 @@ class Proxy:
         """The worker of each open attempt, even if removed. No counter is kept that could drift."""
         for connection in self.connections:
             yield from connection.backends_in_use()
+
+    def note_held(self) -> None:
+        for callback in self.on_held:
+            callback()
 
     async def run_ticks(self) -> None:
         while True:

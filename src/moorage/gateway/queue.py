@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Protocol
 
+Lane = tuple[str | None, *tuple[Hashable, ...]]  # the model first
+
 
 class Waiter(Protocol):
     arrived: float
@@ -20,11 +22,11 @@ class RequestQueue:
     """
 
     def __init__(self) -> None:
-        self.lane_of: dict[Waiter, Hashable] = {}
-        self._lanes: dict[Hashable, OrderedDict[Waiter, None]] = {}
+        self.lane_of: dict[Waiter, Lane] = {}
+        self._lanes: dict[Lane, OrderedDict[Waiter, None]] = {}
         self._is_dispatching = False
 
-    def add(self, waiter: Waiter, lane: Hashable) -> None:
+    def add(self, waiter: Waiter, lane: Lane) -> None:
         self.lane_of[waiter] = lane
         self._lanes.setdefault(lane, OrderedDict())[waiter] = None
 
@@ -35,12 +37,15 @@ class RequestQueue:
             if not self._lanes[lane]:
                 del self._lanes[lane]
 
+    def lengths(self) -> dict[Lane, int]:
+        return {lane: len(waiters) for lane, waiters in self._lanes.items()}
+
     def dispatch(self) -> None:
         if self._is_dispatching:
             return
         self._is_dispatching = True
         try:
-            full: set[Hashable] = set()
+            full: set[Lane] = set()
             while heads := [next(iter(w)) for lane, w in self._lanes.items() if lane not in full]:
                 for head in sorted(heads, key=lambda head: head.arrived):
                     if head.try_dispatch():

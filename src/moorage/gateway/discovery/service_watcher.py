@@ -21,7 +21,9 @@ from moorage.model.services import Service, Traffic
 REPORT_SECONDS = 2
 DRAINING_SECONDS = 0.2  # between reports, while a drain may be waiting for the next
 RETRY_SECONDS = 0.5
+MOST_MODELS = 256  # with queued requests, in one report
 SIGN_OFF_SECONDS = 8
+OTHER_MODEL = " "  # stands for any that no deployment declares, since a client may name anything
 
 log = structlog.get_logger()
 
@@ -54,6 +56,9 @@ class ServiceWatcher:
         self._assigned: list[tuple[str, str]] = []  # each worker's name and node
         self._skipped: LogOnce[tuple[str, str]] = LogOnce()
         self._errors: LogOnce[str] = LogOnce()
+        self._requests: dict[Backend, int] = {}  # that each had been sent at the last report
+        self._has_held = asyncio.Event()
+        proxy.on_held.append(self._has_held.set)
 
     async def start(self) -> None:
         """Raises for a wrong token, but not for a server that cannot be reached."""
@@ -69,19 +74,33 @@ class ServiceWatcher:
             try:
                 if await self._report():
                     await asyncio.sleep(0.02)
-                elif any(backend.is_removed for backend in self._in_flight()):
+                elif self._proxy.backends.unchecked or any(b.is_removed for b in self._in_flight()):
                     await asyncio.sleep(DRAINING_SECONDS)
                 else:
-                    await self._client.service(
-                        self._service, tenant=self._tenant, after=self._seen, wait=REPORT_SECONDS
-                    )
+                    await self._wait_for_news()
             except Exception as error:  # whatever it is, the traffic must go on
                 self._log_error(error)
                 await asyncio.sleep(RETRY_SECONDS)
 
+    async def _wait_for_news(self) -> None:
+        """Of the service, or of a request that needs a replica woken."""
+        change = asyncio.ensure_future(
+            self._client.service(
+                self._service, tenant=self._tenant, after=self._seen, wait=REPORT_SECONDS
+            )
+        )
+        held = asyncio.ensure_future(self._has_held.wait())
+        try:
+            await asyncio.wait((change, held), return_when=asyncio.FIRST_COMPLETED)
+            await (change if change.done() else asyncio.sleep(0.02))
+        finally:
+            change.cancel()
+            held.cancel()
+
     async def _report(self) -> bool:
         """Send a heartbeat and apply its reply. True if that changed what the next one will say."""
-        traffic = self._traffic()
+        self._has_held.clear()
+        traffic, requests = self._traffic(), self._requests_sent()
         service = await self._client.gateway_heartbeat(
             self._name,
             self._service,
@@ -89,7 +108,9 @@ class ServiceWatcher:
             traffic=traffic,
             seen=self._seen,
             instance=self._instance,
+            queued=self._queued(),
         )
+        self._requests = requests
         self._apply(service)
         is_first, self._seen = self._service not in self._proxy.following, service.last_change
         if is_first:
@@ -111,9 +132,29 @@ class ServiceWatcher:
         healthy = {
             w.worker.name for w in self._proxy.router.workers() if w.ready and not w.inhibited
         }
+        used = {
+            b.name
+            for b, count in self._requests_sent().items()
+            if count != self._requests.get(b, 0)
+        }
         return [
-            Traffic(name, node, count, name in healthy) for (name, node), count in counts.items()
+            Traffic(name, node, count, name in healthy, name in used)
+            for (name, node), count in counts.items()
         ]
+
+    def _requests_sent(self) -> dict[Backend, int]:
+        return {
+            backend: backend.stats.requests for backend in self._proxy.backends.by_name.values()
+        }
+
+    def _queued(self) -> dict[str, int] | None:
+        """Only for a service with a deployment, since an older server would refuse the field."""
+        if not (expected := self._proxy.backends.expected.get(self._service)):
+            return None
+        known, queued = {model for own in expected for model in own.models}, Counter[str]()
+        for (model, *_), count in self._proxy.queue.lengths().items():
+            queued[model if model in known else OTHER_MODEL if model else ""] += count
+        return dict(queued.most_common(MOST_MODELS))
 
     def _apply(self, service: Service) -> None:
         usable, skipped = [], set()
@@ -125,7 +166,7 @@ class ServiceWatcher:
         for workload, cause in self._skipped.new_among(skipped):
             log.warning("worker skipped", worker=workload, cause=cause)
         self._assigned = [(worker.workload, worker.node) for worker in service.workers]
-        self._proxy.backends.set_service(self._service, usable)
+        self._proxy.backends.set_service(self._service, usable, service.expected)
 
     def _log_error(self, error: Exception) -> None:
         self._proxy.following.discard(self._service)

@@ -10,6 +10,7 @@ from moorage.gateway.settings import Settings
 from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.health_checks import HealthChecker
 from moorage.gateway.upstream.targets import Target
+from moorage.model.services import Expected
 from moorage.routing import Router
 
 MAX_MODELS = 10_000
@@ -27,6 +28,7 @@ class BackendSet:
         self.unchecked: set[Backend] = set()  # their first health check is under way
         self.have_models = False
         self.known_models: dict[str, None] = {}  # also those whose workers are all drained
+        self.expected: dict[str, tuple[Expected, ...]] = {}  # by service
         self._draining: set[Backend] = set()  # removed, with requests still in flight
         self._checkers: dict[Backend, HealthChecker] = {}
         self._by_service: dict[str, list[Target]] = {}
@@ -45,15 +47,31 @@ class BackendSet:
             elif target != self.by_name[name].target:
                 self.by_name[name].update(target)
                 self._router.put_worker(target.worker)
-        self.have_models = any(target.worker.models for target in wanted.values())
+        self.have_models = bool(self.expected_models()) or any(
+            t.worker.models for t in wanted.values()
+        )
         if self._settings.service:
             served = (model for target in wanted.values() for model in target.worker.models)
             self.known_models = dict.fromkeys(islice(chain(served, self.known_models), MAX_MODELS))
         self._changed()
 
-    def set_service(self, service: str, targets: list[Target]) -> None:
-        self._by_service[service] = targets
+    def set_service(
+        self, service: str, targets: list[Target], expected: tuple[Expected, ...]
+    ) -> None:
+        self._by_service[service], self.expected[service] = targets, expected
         self.set(chain.from_iterable(self._by_service.values()))
+
+    def expected_models(self) -> list[str]:
+        return [model for own in chain(*self.expected.values()) for model in own.models]
+
+    def hold_for(self, model: str | None) -> float:
+        """For how many seconds a request with no worker may wait for a deployment to start one."""
+        serving = (
+            e
+            for e in chain(*self.expected.values())
+            if not (model and e.models) or model in e.models
+        )
+        return max((own.within for own in serving), default=0)
 
     def tick(self, in_flight: Iterable[Backend]) -> None:
         """A removed worker is checked until it is idle, since it may freeze before then."""
