@@ -107,7 +107,10 @@ def test_a_gpu_in_mig_mode_stands_for_one_of_its_instances(install):
     install(Card(memory_result=NO_PERMISSION, instances=instances))
     assert detected() == detected("0") == (1, set(), 10, "NVIDIA-H100-MIG-1g.10gb")
     assert detected("MIG-b03,MIG-b02") == (1, set(), 40, "NVIDIA-H100-MIG-3g.40gb")
-    assert (Gpus.detect("GPU-a0").uuids(), Gpus.detect(None).lost()) == ({0: "MIG-b02"}, set())
+    assert (Gpus.detect("GPU-a0").uuids(), [gpu.fault for gpu in Gpus.detect(None).read()][:1]) == (
+        {0: "MIG-b02"},
+        [None],
+    )
 
 
 @pytest.mark.parametrize(

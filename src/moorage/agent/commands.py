@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from moorage.fleet.nodes.heartbeats import handle
 from moorage.formats import wire
+from moorage.model.deployments import REPLICA
 from moorage.model.errors import InvalidInput, MoorageError
 from moorage.model.records import Placement, spec_in
 
@@ -108,7 +109,7 @@ def grace_left(placement: Placement) -> int:
 
 
 def environment(placement: Placement, gpu_uuids: Mapping[int, str]) -> dict[str, str]:
-    resources = placement.request.resources
+    resources, rank = placement.request.resources, placement.rank
     variables = {
         "HANDLE": handle(placement),
         "WORKLOAD": placement.workload,
@@ -123,7 +124,13 @@ def environment(placement: Placement, gpu_uuids: Mapping[int, str]) -> dict[str,
         "GPU_UUIDS": ",".join(gpu_uuids.get(index, str(index)) for index in placement.gpus),
         "GPU_SHARE_MILLI": placement.gpu_share,
         "SERVICE": spec_in(placement).life.service or "",
-        "PORT": spec_in(placement).life.port or "",
+        "PORT": placement.port or spec_in(placement).life.port or "",
+        "ADDRESS": placement.address or "",
+        "REPLICA": placement.request.labels.get(REPLICA, ""),
+        "RANK": rank.index if rank else "",
+        "GANG_SIZE": rank.size if rank else "",
+        "LEADER_ADDRESS": (rank and rank.address) or "",
+        "LEADER_PORT": (rank and rank.port) or "",
         **{
             f"METADATA_{key.upper()}": value
             for key, value in placement.request.metadata.items()

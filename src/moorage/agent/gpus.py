@@ -15,6 +15,8 @@ import structlog
 from moorage.agent import nvml
 from moorage.agent.nvml import Device
 from moorage.model import limits
+from moorage.model.node import GpuUse
+from moorage.model.quantities import DEVICE
 
 _INDEX = re.compile(r"\+?[0-9]{1,9}")  # CUDA ignores whatever follows the digits
 _UUID = ("GPU-", "MIG-")
@@ -77,10 +79,19 @@ class Gpus:
     def withheld(self) -> set[int]:
         return set(range(self.count)) - self.offered.keys()
 
-    def lost(self) -> set[int]:
-        """The offered devices that NVML no longer answers for. This may block for seconds."""
-        there = {part.uuid for gpu in nvml.devices() for part in (gpu, *gpu.instances)}
-        return {index for index, uuid in self.uuids().items() if uuid not in there}
+    def read(self) -> list[GpuUse]:
+        """Each device's use and health now. This may block for seconds."""
+        there = {part.uuid: part for gpu in nvml.devices() for part in (gpu, *gpu.instances)}
+        found = [GpuUse(index, fault="is withheld by its agent") for index in self.withheld()]
+        for index, uuid in self.uuids().items():
+            if (gpu := there.get(uuid)) is None:
+                found.append(
+                    GpuUse(index, fault="does not answer, and may have fallen off the bus")
+                )
+            else:
+                memory = min(gpu.used * DEVICE // gpu.memory, DEVICE) if gpu.memory else 0
+                found.append(GpuUse(index, memory, gpu.busy and min(gpu.busy * 10, DEVICE)))
+        return sorted(found, key=lambda use: use.index)
 
 
 def _unlisted(listed: Sequence[Device]) -> Device:

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from threading import Event, Thread
 
@@ -11,16 +12,21 @@ import structlog
 from moorage.agent.commands import Command, CommandFailed
 from moorage.agent.gpus import Gpus
 from moorage.agent.machine import Machine
-from moorage.agent.runner import Runner
+from moorage.agent.probes import Probes
+from moorage.agent.runner import Action, Runner
+from moorage.agent.runtime import Runtime
 from moorage.agent.state_file import StateFile
 from moorage.backoff import LogOnce
 from moorage.client import Client
+from moorage.client.service_verbs import next_log_request
+from moorage.formats.bodies import LogAnswer
 from moorage.model import fields, limits
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
-from moorage.model.node import Node
+from moorage.model.node import GpuUse, Node
 
 POLL_SECONDS = 30
-GPU_CHECK_SECONDS = 30.0
+GPU_CHECK_SECONDS = 10.0
+VERBS = ("start", "stop", "pause", "resume")
 
 log = structlog.get_logger()
 
@@ -35,9 +41,11 @@ class Agent:
         state: Path,
         join_token: str | None,
         overridden: Collection[str],
+        runtime: Runtime | None = None,
     ) -> None:
         self._node, self._machine, self._commands = node, machine, commands
-        self._gpus = gpus
+        self._gpus, self._runtime = gpus, runtime
+        self._gpu_reading: list[GpuUse] | None = None  # that the server has yet to get
         self._withheld = gpus.withheld()
         self._reported_withheld: set[int] = set()  # as the server has them
         self._join_token = join_token
@@ -50,11 +58,21 @@ class Agent:
         self._interval = 2.0
         self._outage = LogOnce[str]()
         self._wake = Event()
-        self._runner = Runner(commands, self._state, self._wake.set)
+        self._actions: dict[str, Action] = {v: commands[v].act_on for v in VERBS if v in commands}
+        if runtime is not None:
+            runtime.wake, self._actions = (
+                self._wake.set,
+                {v: partial(runtime.act, v) for v in VERBS},
+            )
+        self._runner = Runner(self._actions, self._state, self._wake.set)
+        self._probes = Probes(self._wake.set)
 
     def run(self) -> None:
-        if "start" in self._commands:
+        if self._actions:
             Thread(target=self._watch, daemon=True).start()
+        if self._runtime is not None:
+            Thread(target=self._runtime.watch, daemon=True).start()
+            Thread(target=self._serve_logs, args=[self._runtime], daemon=True).start()
         if self._gpus.uuids():
             Thread(target=self._watch_gpus, daemon=True).start()
         while True:
@@ -97,14 +115,16 @@ class Agent:
         self._state.credential_accepted()
         log.info("joined", node=joined.name, credential=joined.credential and joined.credential.id)
         self._reported_withheld = {index for index, _ in joined.used_gpus}
+        if self._runtime is not None:
+            self._runtime.tenants.add(joined.node.tenant)
         return joined.name
 
     def _heartbeat(self) -> None:
         starting = self._runner.starting()
-        listed = self._list("list", limits.LISTED)
-        if listed is None and "start" in self._commands:
+        listed = self._runtime.listed() if self._runtime else self._list("list", limits.LISTED)
+        if listed is None and self._actions:
             return  # with no heartbeat the node turns unresponsive, and gets no new workloads
-        withheld = self._withheld
+        withheld, reading, self._gpu_reading = self._withheld, self._gpu_reading, None
         answer = self._client.heartbeat(
             self._name,
             used={r: n for r, n in self._machine.used().items() if r not in self._overridden},
@@ -115,10 +135,16 @@ class Agent:
             faults=self._runner.faults(),
             seen=self._seen,
             used_gpus=None if withheld == self._reported_withheld else sorted(withheld),
+            unready=self._probes.unready(set(listed or ())) or None,
+            exits=(self._runtime and self._runtime.exits()) or None,
+            gpus=reading,
         )
         self._reported_withheld = withheld
         self._interval = answer.interval
         if listed is not None:  # without a listing, the assignments must not be reported as seen
+            if self._runtime is not None:
+                self._runtime.assign(answer.placements)
+            self._probes.follow(answer.placements, set(listed))
             self._runner.reconcile(answer.placements, set(listed), set(starting))
             self._seen = answer.last_change
 
@@ -151,10 +177,25 @@ class Agent:
         """A failing device can make NVML hang, and that must not stop the heartbeats."""
         lost: set[int] = set()
         while True:
-            time.sleep(GPU_CHECK_SECONDS)
-            before, lost = lost, self._gpus.lost()
+            self._gpu_reading = reading = self._gpus.read()
+            before, lost = lost, {gpu.index for gpu in reading if gpu.fault} - self._withheld
             for index in sorted(lost - before):
                 log.error("a GPU is lost", index=index)
             for index in sorted(before - lost):
                 log.info("a GPU is back", index=index)
-            self._withheld = self._gpus.withheld() | lost
+            time.sleep(GPU_CHECK_SECONDS)
+
+    def _serve_logs(self, runtime: Runtime) -> None:
+        answer = None
+        while True:
+            try:
+                request, answer = (
+                    self._name and next_log_request(self._client, self._name, answer),
+                    None,
+                )
+                if request:
+                    answer = LogAnswer(request.id, runtime.log(request.placement, request.after))
+                elif not self._name:
+                    time.sleep(0.05)
+            except (MoorageError, OSError):
+                time.sleep(random.uniform(0.5, 1.5))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ class Device:
     memory: int = 0
     fault: str = ""  # why it cannot be used
     instances: tuple["Device", ...] = ()
+    used: int = field(default=0, compare=False)  # bytes of its memory
+    busy: int | None = field(default=None, compare=False)  # percent of the time
 
 
 def devices() -> list[Device]:
@@ -106,12 +108,15 @@ def _gpu(index: int) -> Device:
 
 
 def _describe(handle: Any) -> Device:
-    memory = 0
+    memory, used, busy = 0, 0, None
     # A GB10 has no memory of its own, and only a privileged caller is told that of a GPU in MIG mode.
     with suppress(pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+        info = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        memory, used = info.total, info.used
+    with suppress(pynvml.NVMLError):  # a MIG instance does not tell
+        busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
     model = "-".join(pynvml.nvmlDeviceGetName(handle).split())
-    return Device(pynvml.nvmlDeviceGetUUID(handle), model, memory)
+    return Device(pynvml.nvmlDeviceGetUUID(handle), model, memory, used=used, busy=busy)
 
 
 def _is_partitioned(handle: Any) -> bool:

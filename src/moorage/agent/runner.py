@@ -12,7 +12,7 @@ from threading import Lock, Thread
 
 import structlog
 
-from moorage.agent.commands import Command, CommandFailed, grace_left
+from moorage.agent.commands import CommandFailed, grace_left
 from moorage.agent.state_file import StateFile
 from moorage.fleet.nodes.heartbeats import handle
 from moorage.model import limits
@@ -21,12 +21,15 @@ from moorage.model.records import Placement
 MOST_AT_ONCE = 16
 RETRY_SECONDS = 2.0  # before a command is run again for the same workload
 
+# Starts, stops, pauses or resumes a workload, and tells the id of any process that it waits for.
+Action = Callable[[Placement, Callable[[int], None]], None]
+
 log = structlog.get_logger()
 
 
 class Runner:
     def __init__(
-        self, commands: Mapping[str, Command], state: StateFile, on_done: Callable[[], None]
+        self, commands: Mapping[str, Action], state: StateFile, on_done: Callable[[], None]
     ) -> None:
         self._commands, self._state, self._on_done = commands, state, on_done
         self._lock = Lock()
@@ -111,7 +114,7 @@ class Runner:
         try:
             if verb == "pause":
                 self._state.record_frozen(more=[name])
-            self._commands[verb].act_on(placement, partial(self._state.record_command, name))
+            self._commands[verb](placement, partial(self._state.record_command, name))
             if verb == "resume":
                 self._state.record_frozen(fewer=[name])
             log.info(verb, workload=placement.workload, handle=name)

@@ -1,11 +1,12 @@
 """`moorage agent`."""
 
 import os
+import shutil
 import signal
 import socket
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import platformdirs
 from typer import Option
@@ -14,8 +15,9 @@ from moorage.cli import options
 from moorage.formats.bodies import addressable
 from moorage.model import life
 from moorage.model.errors import InvalidInput
-from moorage.model.fields import field
+from moorage.model.fields import choice, field, optional
 from moorage.model.node import Node
+from moorage.model.programs import Runner
 from moorage.model.quantities import DEVICE
 
 LIST_SECONDS = 8  # a heartbeat waits for it
@@ -23,6 +25,13 @@ LIST_SECONDS = 8  # a heartbeat waits for it
 
 def _command(help: str, *names: str) -> Any:
     return Option(*names, metavar="COMMAND", help=help)
+
+
+def _engine(given: str | None) -> str:
+    names = [given] if given else ["docker", "podman"]
+    if (found := next(filter(None, map(shutil.which, names)), None)) is None:
+        raise InvalidInput(f"needs {' or '.join(names)}, which is not installed here", ("--run",))
+    return found
 
 
 def agent(
@@ -46,6 +55,20 @@ def agent(
     max_starting: Annotated[
         int | None, Option(help="The most workloads that start at once.")
     ] = None,
+    ports: Annotated[
+        str | None, Option(metavar="RANGE", help="For port auto. Default: 20000-29999.")
+    ] = None,
+    run: Annotated[
+        str | None,
+        Option(metavar="process|container", help="Start each workload's command or image."),
+    ] = None,
+    allow_tenant: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Run this tenant's processes too. Repeat it.")
+    ] = None,
+    engine: Annotated[
+        str | None,
+        Option(metavar="PROGRAM", help="For containers. Default: docker, or else podman."),
+    ] = None,
     list_: Annotated[
         str | None, _command("Prints the workloads that are here, one on a line.", "--list")
     ] = None,
@@ -58,24 +81,37 @@ def agent(
     cached: Annotated[str | None, _command("Prints the cached names, one on a line.")] = None,
     command_timeout: Annotated[str, Option(help="For start, stop, pause and resume.")] = "5m",
     state: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Where the credential is kept.")
+        Path | None, Option(metavar="FOLDER", help="Where the credential and the logs are kept.")
     ] = None,
 ) -> None:
     """Join this machine to a server, and keep it informed.
 
-    The first time, MOORAGE_TOKEN is a join token. With --start, --stop and --list it also runs the
-    workloads that are placed here.
+    The first time, MOORAGE_TOKEN is a join token. With --run, or with --start, --stop and --list, it also
+    runs the workloads that are placed here.
     """
     from moorage.agent.commands import Command
     from moorage.agent.gpus import Gpus
+    from moorage.agent.launchers import Containers, Processes
     from moorage.agent.loop import Agent
     from moorage.agent.machine import Machine
+    from moorage.agent.runtime import Runtime
     from moorage.cli.daemons import logs
 
     if (start or stop or pause or resume) and not (
         start and stop and list_ and bool(pause) == bool(resume)
     ):
         raise InvalidInput("give --start, --stop and --list together, and --pause with --resume")
+    runner = optional("--run", choice, run, get_args(Runner), "runner")
+    if runner and (start or list_):
+        raise InvalidInput(
+            "stands in for --start, --stop and --list; give one or the other", ("--run",)
+        )
+    for flag, given, needed in (
+        ("--allow-tenant", allow_tenant, "process"),
+        ("--engine", engine, "container"),
+    ):
+        if given and runner != needed:
+            raise InvalidInput(f"goes with --run {needed}", (flag,))
     if not disk_path.exists():
         raise InvalidInput(f"there is no {disk_path}", ("--disk-path",))
     logs.as_json()
@@ -114,9 +150,17 @@ def agent(
         taints=taint,
         address=address,
         max_starting=max_starting,
-        agent="runs" if start else "lists" if list_ else "none",
+        ports=ports,
+        runner=runner,
+        allow_tenants=allow_tenant,
+        agent="runs" if start or runner else "lists" if list_ else "none",
     )
     folder = state or platformdirs.user_state_path("moorage")
+    runtime = None
+    if runner:
+        uuids = gpus.uuids()
+        launcher = Processes(uuids) if runner == "process" else Containers(uuids, _engine(engine))
+        runtime = Runtime(folder / f"{name}.workloads", launcher, allow_tenant or ())
     running = Agent(
         node,
         machine,
@@ -125,6 +169,7 @@ def agent(
         folder,
         os.environ.get("MOORAGE_TOKEN", "").strip() or None,
         overridden=set(overrides),
+        runtime=runtime,
     )
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))  # the workloads go on running

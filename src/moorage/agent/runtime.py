@@ -1,0 +1,186 @@
+"""The agent's own start, stop, pause, resume and list, for `--run`. Each workload gets a supervisor.
+
+All that it knows is in the workloads' folders, so the agent may be killed at any step.
+"""
+
+import errno
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from threading import RLock
+
+from moorage.agent import supervisor
+from moorage.agent.commands import CommandFailed, grace_left
+from moorage.agent.launchers import Launch, Processes
+from moorage.agent.run_folder import RunFolder
+from moorage.fleet.nodes.heartbeats import handle
+from moorage.model.errors import InvalidInput
+from moorage.model.programs import Exit, Log
+from moorage.model.records import Placement, spec_in
+from moorage.placement.ports import ports_of
+
+MOST_KEPT = 32  # folders of workloads that are over, for their logs
+MOST_EXITS = 24  # in one heartbeat
+LEAST_GRACE = 1  # seconds, for one whose requests have used up its grace
+
+
+class Runtime:
+    """`tenants` are those whose processes it may start."""
+
+    def __init__(self, folder: Path, launcher: Processes, tenants: Iterable[str]) -> None:
+        self._folder, self._launcher, self.tenants = folder.absolute(), launcher, {None, *tenants}
+        self._assigned: dict[str, Placement] = {}
+        self._exited: list[str] = []  # those that are assigned, as of the last list
+        self._lock = RLock()
+        self.wake: Callable[[], None] = lambda: None
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                os.mkfifo(folder / "exits", 0o600)
+        except OSError as error:
+            raise InvalidInput(f"{folder}: {error.strerror}; check --state") from None
+
+    def watch(self) -> None:
+        """Each supervisor writes a line here as it ends."""
+        fifo = os.open(self._folder / "exits", os.O_RDWR)
+        while os.read(fifo, 4_096):
+            self.wake()
+
+    def assign(self, placements: Iterable[Placement]) -> None:
+        self._assigned = {handle(placement): placement for placement in placements}
+
+    # Acting
+
+    def act(self, verb: str, placement: Placement, _: Callable[[int], None]) -> None:
+        run = RunFolder(self._folder / handle(placement))
+        try:
+            if verb == "start":
+                self._start(placement, run)
+            elif verb == "stop":
+                self._stop(placement, run)
+            else:
+                self._launcher.set_paused(run, verb == "pause")
+        except OSError as error:
+            raise CommandFailed(f"failed on its node: {error.strerror}") from None
+
+    def _start(self, placement: Placement, run: RunFolder) -> None:
+        if spec_in(placement).life.runner != self._launcher.runner:
+            raise CommandFailed(f"failed: its node runs only what is a {self._launcher.runner}")
+        if self._launcher.runner == "process" and placement.tenant not in self.tenants:
+            raise CommandFailed("failed: its node's agent runs no processes for its tenant")
+        with self._lock:
+            if run.order() or (run.has("started") and _is_of(run, placement)):
+                return
+            for port in ports_of(placement):
+                _check_free(placement.address, port)
+            shutil.rmtree(run.path, ignore_errors=True)
+            run.path.mkdir(0o700)
+            token = secrets.token_hex(16)
+            (run.path / "identity").write_text(f"{token} {_identity(placement)}")
+            launch = self._launcher.launch(placement, run, token)
+            os.mkfifo(run.path / "orders", 0o600)
+            orders = os.open(run.path / "orders", os.O_RDWR)
+        try:  # the supervisor inherits the FIFO, so there is no moment when it is there unseen
+            self._spawn(launch, run, orders)
+        finally:
+            os.close(orders)
+
+    def _spawn(self, launch: Launch, run: RunFolder, orders: int) -> None:
+        task = {"folder": str(run.path), "orders": orders, "notify": str(self._folder / "exits")}
+        with tempfile.TemporaryFile(dir=run.path) as given:
+            given.write(json.dumps(task | launch._asdict()).encode())
+            given.seek(0)
+            failed = subprocess.call(
+                [sys.executable, "-I", "-S", supervisor.__file__],
+                stdin=given,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                pass_fds=[orders],
+                start_new_session=True,
+            )
+        if failed:
+            raise CommandFailed("failed: its supervisor did not start")
+
+    def _stop(self, placement: Placement, run: RunFolder) -> None:
+        if self._launcher.runner == "container":
+            with suppress(CommandFailed):  # one that is paused gets no signal
+                self._launcher.set_paused(run, False)
+        run.order(f"stop {max(grace_left(placement), LEAST_GRACE)}")
+        while run.order():
+            time.sleep(0.1)
+
+    # Reporting
+
+    def listed(self) -> list[str]:
+        """One that has exited is listed until nothing of it is left, and its exit can be reported."""
+        with self._lock:
+            runs = [RunFolder(path) for path in self._folder.glob("moorage-*")]
+            over = {run.path.name: run for run in runs if self._is_over(run)}
+            exited = [
+                name
+                for name, placement in self._assigned.items()
+                if name in over and over[name].has("started") and _is_of(over[name], placement)
+            ]
+            self._exited, later = exited[:MOST_EXITS], exited[MOST_EXITS:]
+            if later:
+                self.wake()
+            forgotten = (run.path for name, run in over.items() if name not in self._assigned)
+            for path in islice(
+                sorted(forgotten, key=os.path.getmtime, reverse=True), MOST_KEPT, None
+            ):
+                shutil.rmtree(path, ignore_errors=True)
+            return [run.path.name for run in runs if run.path.name not in over] + later
+
+    def _is_over(self, run: RunFolder) -> bool:
+        if run.has("over"):
+            return True
+        if run.order():
+            return False
+        token = run.text("identity").partition(" ")[0]
+        if run.has("started") and not self._launcher.clean_up(run, token):
+            if self._launcher.runner == "process":  # what was just killed is soon gone
+                time.sleep(0.05)
+                self.wake()
+            return False
+        with suppress(OSError):
+            (run.path / "over").touch()
+        return True
+
+    def exits(self) -> dict[str, Exit]:
+        return {name: RunFolder(self._folder / name).exit() for name in self._exited}
+
+    def log(self, id: int, after: int | None) -> Log:
+        return RunFolder(self._folder / f"moorage-{id:d}").log(after)
+
+
+def _identity(placement: Placement) -> str:
+    """A store that was restored from a backup gives out some ids again."""
+    return repr(placement.booked_at)
+
+
+def _is_of(run: RunFolder, placement: Placement) -> bool:
+    return run.text("identity").partition(" ")[2] == _identity(placement)
+
+
+def _check_free(address: str | None, port: int) -> None:
+    """At the node's address, or at any if that is not one of this machine's own."""
+    for host in (address or "", ""):
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                return probe.bind((host, port))
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise CommandFailed(f"failed: something else holds the port {port}") from None
+    return None
