@@ -10,9 +10,10 @@ from typing import Annotated
 
 import typer
 
-from moorage.cli import access, tenants, usage
+from moorage.cli import access, events, tenants, usage
 from moorage.cli.daemons import agent, gateway, kube, serve
 from moorage.cli.demo import tour
+from moorage.cli.deployments import apply, deployment
 from moorage.cli.drains import drain, roll
 from moorage.cli.file_warnings import plain_warnings
 from moorage.cli.nodes import node
@@ -51,10 +52,13 @@ for _command in (drain.drain, drain.undrain, drain.drained, drain.pick, roll.rol
     node.app.command()(_command)
 app.add_typer(node.app, name="node")
 app.add_typer(workload.app, name="workload")
+app.command()(apply.apply)
+app.add_typer(deployment.app, name="deployment")
 app.add_typer(tenants.app, name="tenant")
 app.add_typer(access.token_app, name="token")
 app.command()(usage.usage)
 app.command()(usage.history)
+app.command()(events.events)
 app.command()(serve.backup)
 app.command()(serve.restore)
 

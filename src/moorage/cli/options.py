@@ -44,9 +44,8 @@ def pairs(option: str, texts: list[str] | None) -> dict[str, str]:
     for text in texts or ():
         key, equals, value = text.partition("=")
         if not equals or key in found:
-            raise InvalidInput(
-                f"expected KEY=VALUE, each key once, not {fields.quote(text)}", (option,)
-            )
+            shown = fields.quote(key if option == "--env" else text)  # its value may be a secret
+            raise InvalidInput(f"expected KEY=VALUE, each key once, not {shown}", (option,))
         found[key] = value
     return found
 

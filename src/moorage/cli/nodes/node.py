@@ -1,6 +1,7 @@
 """`moorage node`."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -12,6 +13,7 @@ from moorage.cli.nodes.node_table import jobs_text, print_nodes
 from moorage.formats.bodies import NodeInfo
 from moorage.model.drains import Hold, Link
 from moorage.model.errors import Conflict
+from moorage.model.node import GpuUse
 from moorage.model.quantities import describe
 
 app = typer.Typer(help="A server's nodes, and their drains.", no_args_is_help=True)
@@ -69,6 +71,16 @@ def _planned_text(hold: Hold) -> str:
     return f"{hold.owner}, from {remote.moment(hold.at)}: {hold.reason}"
 
 
+def _runner_text(described: Mapping[str, Any]) -> str:
+    tenants = ", ".join(described.get("allow_tenants", ()))
+    return str(described.get("runner", "")) + (f", also for {tenants}" if tenants else "")
+
+
+def _gpu_text(gpu: GpuUse) -> str:
+    busy = "" if gpu.busy is None else f", {gpu.busy // 10}% busy"
+    return f"{gpu.index} {gpu.fault or f'has {gpu.memory // 10}% of its memory in use{busy}'}"
+
+
 def _print_node(node: NodeInfo) -> None:
     token, described = node.credential, node.node.to_dict()
     remote.print_fields(
@@ -92,6 +104,9 @@ def _print_node(node: NodeInfo) -> None:
             ("holds", "\n".join(f"{hold.owner}: {hold.reason}" for hold in node.holds)),
             ("planned holds", "\n".join(map(_planned_text, node.planned_holds))),
             ("GPU holds", "\n".join(f"GPU {h.gpu}, {h.owner}: {h.reason}" for h in node.gpu_holds)),
+            ("runs", _runner_text(described)),
+            ("ports booked twice", ", ".join(map(str, node.port_clashes))),
+            ("GPUs", "\n".join(map(_gpu_text, node.gpu_use))),
             ("drain", node.drain and node.drain.state),
             ("workloads", node.workloads),
             ("orphans", ", ".join(node.orphans)),

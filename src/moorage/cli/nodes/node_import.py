@@ -79,6 +79,7 @@ class Import:
                 state=placement.state,
                 gpus=placement.gpus,
                 gpu_share=placement.gpu_share if spec_in(placement).gpu_memory else None,
+                booked_port=placement.port if spec_in(placement).life.auto_port else None,
             )
         for node in self.nodes:
             if parts_of(node)[1].used:

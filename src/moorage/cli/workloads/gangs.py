@@ -12,7 +12,7 @@ from moorage.cli.workloads import line
 from moorage.cli.workloads.placement_text import print_placements, request_fields
 from moorage.model.errors import InvalidInput, NotFound
 from moorage.model.gangs import Gang, GangState
-from moorage.model.records import spec_in
+from moorage.model.records import Until, is_waiting_until, spec_in
 from moorage.model.workload import Workload
 
 if TYPE_CHECKING:
@@ -47,11 +47,12 @@ def refreshed(client: "Client", gang: GangState) -> GangState:
         return structs.replace(gang, state="ended", placements=(), expected_start=None)
 
 
-def wait_while_queued(client: "Client", gang: GangState, seconds: float) -> GangState:
-    """Members leave the queue together, so it is enough to wait for one."""
+def wait(client: "Client", gang: GangState, seconds: float, until: Until = "placed") -> GangState:
     end = time.monotonic() + seconds
-    while gang.state == "queued" and (left := end - time.monotonic()) > 0:
-        client.wait(gang.placements[0].workload, tenant=gang.tenant, timeout=left)
+    while behind := [member for member in gang.placements if is_waiting_until(member, until)]:
+        if (left := end - time.monotonic()) <= 0:
+            break
+        client.wait(behind[0].workload, tenant=gang.tenant, timeout=left, until=until)
         gang = refreshed(client, gang)
     return gang
 

@@ -1,9 +1,11 @@
 """Placements in words and tables."""
 
 import json
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from moorage.cli import display
+from moorage.model.programs import printable
 from moorage.model.quantities import STANDARD
 from moorage.model.records import Placement, is_pausing, is_resuming
 from moorage.model.workload import Workload
@@ -14,7 +16,9 @@ def state_text(placement: Placement) -> str:
         return "asked to pause"
     if is_resuming(placement):
         return "asked to resume"
-    causes = placement.cause
+    causes = (
+        f"{placement.cause}; finishing its requests" if placement.finishing else placement.cause
+    )
     if placement.stop_cause not in (None, placement.cause):
         causes = f"{causes}; stopped: {placement.stop_cause}"
     return f"{placement.state} ({causes})" if causes else placement.state
@@ -44,8 +48,12 @@ def print_placements(placements: Sequence[Placement], everything: bool) -> None:
 def request_fields(workload: Workload) -> Iterator[tuple[str, str]]:
     """Every field that was given, but for its name, tenant and resources. An item has its own line."""
     for key, value in workload.to_dict().items():
-        if key in ("ttl", "time_limit", "grace"):
+        if key in ("ttl", "paused_ttl", "time_limit", "grace"):
             value = display.duration_text(value)
+        elif key == "command":
+            value = printable(shlex.join(value))
+        elif key == "env":
+            value = ", ".join(value)  # --json has the values
         elif isinstance(value, Mapping):
             value = [f"{name}={item}" for name, item in value.items()]
         if key not in ("name", "tenant", *STANDARD, "gpu_memory", "extended"):

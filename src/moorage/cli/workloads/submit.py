@@ -126,7 +126,7 @@ def _place_gang(gang: Gang, max_wait: float, as_json: bool) -> None:
                 print_refused([(gang.members[0].named(gang.name), error.refusal)], everything=False)
             raise typer.Exit(1) from None
         _warn_if_gang_cannot_start(client, found)
-        found = gangs.wait_while_queued(client, found, max_wait)
+        found = gangs.wait(client, found, max_wait)
         if as_json:
             remote.print_json({"placements": found.placements, "unplaced": [], "gang": found})
         elif found.state in ("queued", "ended"):

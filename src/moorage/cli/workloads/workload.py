@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 from typer import Argument, Option
 
 from moorage.cli import display, flags, options, remote, waiting
-from moorage.cli.workloads import ended, gangs, line, questions, submit
+from moorage.cli.workloads import ended, gangs, line, logs, questions, submit
 from moorage.cli.workloads.placement_text import (
     print_placements,
     request_fields,
@@ -17,8 +17,8 @@ from moorage.cli.workloads.placement_text import (
 )
 from moorage.model import life
 from moorage.model.errors import Superseded
-from moorage.model.fields import field
-from moorage.model.records import Placement, is_asleep, is_pausing, is_resuming, spec_in
+from moorage.model.fields import choice, field
+from moorage.model.records import Placement, Until, is_asleep, is_pausing, is_resuming, spec_in
 
 if TYPE_CHECKING:
     from moorage.client import Client
@@ -34,6 +34,7 @@ UntilDone = Annotated[
 POLL_SECONDS = 0.2
 
 app.command()(submit.place)
+app.command()(logs.logs)
 
 
 @app.command("list")
@@ -42,13 +43,19 @@ def list_workloads(
         str | None, Option(help="Only those in this state, which may be ended.")
     ] = None,
     node: Annotated[str | None, Option(help="Only those on this node.")] = None,
+    labels: Annotated[
+        str | None,
+        Option("--label", metavar="SELECTOR", help="Only those with these, such as user=ann."),
+    ] = None,
+    with_ended: Annotated[bool, Option("--ended", help="Also those that ended lately.")] = False,
     tenant: remote.TenantName = None,
     as_json: options.AsJson = False,
     everything: options.AllRows = False,
 ) -> None:
     """List workloads, oldest first."""
     with remote.client() as client:
-        found = client.placements(**options.given(tenant=tenant, node=node, state=state))
+        given = options.given(tenant=tenant, node=node, state=state, labels=labels)
+        found = client.placements(**given, ended=with_ended)
     if as_json:
         remote.print_json({"placements": found})
     elif found:
@@ -64,7 +71,7 @@ def show(name: Name, tenant: remote.TenantName = None, as_json: options.AsJson =
     with ended.client_for(name, tenant) as client:
         if gang := gangs.find(client, name, tenant):
             return remote.print_json(gang) if as_json else gangs.show(client, gang)
-        found = client.placement(name, tenant=tenant)
+        found = logs.named(client, name, tenant)
         if as_json:
             return remote.print_json(found)
         remote.print_fields(
@@ -76,17 +83,24 @@ def show(name: Name, tenant: remote.TenantName = None, as_json: options.AsJson =
                 ("preempted by", found.preempted_by),
                 ("stop by", remote.moment(found.stop_by)),
                 ("fault", found.fault),
+                ("exit", found.exit),
                 ("since", remote.moment(found.since)),
                 ("node", found.node),
+                ("address", found.port and f"{found.address or found.node}:{found.port}"),
+                ("rank", found.rank and f"{found.rank.index} of {found.rank.size}"),
                 ("gpus", display.devices_text(found)),
                 ("request", display.request_text(found.request)),
                 *request_fields(found.request),
                 ("expires", remote.moment(found.expires_at)),
                 ("deadline", remote.moment(found.deadline)),
+                ("ready by", remote.moment(found.ready_by)),
+                ("drained at", remote.moment(found.drain_at)),
                 ("replaces", found.replaces),
                 ("replaced by", found.replaced_by),
             ]
         )
+        for last in found.exit.last_lines if found.exit else ():
+            print(f"  | {last}")
         if found.state == "queued":
             display.say()
             _print_why_queued(client, found)
@@ -137,24 +151,43 @@ def _for_workload_or_gang(verb: str) -> Callable[..., None]:
     def command(
         name: Name, tenant: remote.TenantName = None, id: Id = None, as_json: options.AsJson = False
     ) -> None:
-        name, tenant = remote.split_name(name, tenant)
-        with ended.client_for(name, tenant) as client:
-            act = getattr(client, verb)
-            if id is not None or (gang := gangs.find(client, name, tenant)) is None:
-                return _report(act(name, tenant=tenant, id=id), as_json)
-            for member in gang.placements:
-                act(member.workload, tenant=tenant, id=member.id)
-            return gangs.report(gangs.refreshed(client, gang), as_json)
+        _act_on_each(verb, name, tenant, id, as_json)
 
     return command
 
 
+def _act_on_each(
+    verb: str, name: str, tenant: str | None, id: int | None, as_json: bool, **given: str
+) -> None:
+    name, tenant = remote.split_name(name, tenant)
+    with ended.client_for(name, tenant) as client:
+        act = getattr(client, verb)
+        if id is not None or (gang := gangs.find(client, name, tenant)) is None:
+            return _report(act(name, tenant=tenant, id=id, **given), as_json)
+        for member in gang.placements:
+            act(member.workload, tenant=tenant, id=member.id, **given)
+        return gangs.report(gangs.refreshed(client, gang), as_json)
+
+
 for _verb, _help in {
     "confirm": "Say that a reserved workload or gang is running.",
-    "renew": "Restart the ttl of a workload or gang.",
     "stop": "Ask for a workload or gang to be stopped.",
 }.items():
     app.command(_verb, help=_help)(_for_workload_or_gang(_verb))
+
+
+@app.command()
+def renew(
+    name: Name,
+    ttl: Annotated[
+        str | None, Option(metavar="TIME", help="This once, in place of its own.")
+    ] = None,
+    tenant: remote.TenantName = None,
+    id: Id = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Restart the ttl of a workload or gang."""
+    _act_on_each("renew", name, tenant, id, as_json, **options.given(ttl=ttl))
 
 
 @app.command()
@@ -182,21 +215,27 @@ def release(
 @app.command("wait")
 def wait_until_placed(
     name: Name,
+    until: Annotated[str, Option(metavar="STATE", help="placed, running or ended.")] = "placed",
     timeout: remote.Timeout = None,
     tenant: remote.TenantName = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Block while a workload or gang is queued. Exit 0 only if it has got its nodes."""
-    max_wait = waiting.seconds(True, timeout)
+    """Block until a workload or gang has its nodes, runs, or has ended. Exit 0 only if it did."""
+    max_wait, goal = (
+        waiting.seconds(True, timeout),
+        field("--until", choice, until, get_args(Until), "state"),
+    )
     name, tenant = remote.split_name(name, tenant)
     with ended.client_for(name, tenant) as client:
         if gang := gangs.find(client, name, tenant):
-            gang = gangs.wait_while_queued(client, gang, max_wait)
+            gang = gangs.wait(client, gang, max_wait, goal)
             gangs.report(gang, as_json)
-            raise typer.Exit(int(not gangs.has_started(gang)))
-        found = client.wait(name, tenant=tenant, timeout=max_wait)
+            raise typer.Exit(
+                int(not (gangs.has_started(gang) if goal == "placed" else gang.state == goal))
+            )
+        found = client.wait(name, tenant=tenant, timeout=max_wait, until=goal)
     _report(found, as_json)
-    raise typer.Exit(int(found.node is None))
+    raise typer.Exit(int(found.node is None if goal == "placed" else found.state != goal))
 
 
 @app.command()

@@ -1,0 +1,97 @@
+"""`moorage events`."""
+
+import json
+import signal
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+from typer import Option
+
+from moorage.cli import display, remote
+from moorage.cli.workloads.placement_text import state_and_fault
+from moorage.fleet import kinds
+from moorage.fleet.changes import Change
+from moorage.formats import wire
+from moorage.model import fields
+from moorage.model.deployments import DeploymentRecord, deployment_of
+from moorage.model.records import NodeState, Placement
+
+
+def events(
+    kind: Annotated[
+        list[str] | None, Option(help=f"Of {', '.join(kinds.BY_NAME)}. Repeat it.")
+    ] = None,
+    name: Annotated[str | None, Option(help="Only this one, with its replicas or members.")] = None,
+    node: Annotated[str | None, Option(help="Only this node, and the workloads on it.")] = None,
+    cause: Annotated[list[str] | None, Option(help="Such as failed. Repeat it.")] = None,
+    tenant: remote.TenantName = None,
+    after: Annotated[int | None, Option(min=0, metavar="N", help="Start after this event.")] = None,
+    follow: Annotated[bool, Option(help="Go on until it is interrupted.")] = True,
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
+) -> None:
+    """Print a server's changes as they happen."""
+    wanted = [
+        fields.field("--kind", fields.choice, own, kinds.BY_NAME, "kind") for own in kind or ()
+    ]
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
+    with remote.client() as client:
+        changes: Iterable[Change]
+        changes = client.follow(after, tenant=tenant) if follow else client.changes(after or 0)
+        for change in changes:
+            own = kinds.BY_TYPE[type(change.value)]
+            if (
+                own.name in (wanted or [own.name])
+                and change.cause in (cause or [change.cause])
+                and tenant in (None, own.tenant(change.value))
+                and (name is None or name in _names(change))
+                and node in (None, _node(change))
+            ):
+                print(_json(change) if as_json else _line(change), flush=True)
+
+
+def _name(change: Change) -> str:
+    key = kinds.BY_TYPE[type(change.value)].key(change.value)
+    return key if isinstance(key, str) else display.full_name(*key)
+
+
+def _names(change: Change) -> set[str | None]:
+    names: set[str | None] = {_name(change), _name(change).rpartition("/")[2]}
+    if isinstance(value := change.value, Placement):
+        names |= {value.workload.partition("~")[0], value.gang, (deployment_of(value) or "  ")[1]}
+    return names
+
+
+def _node(change: Change) -> str | None:
+    value = change.value
+    return value.name if isinstance(value, NodeState) else getattr(value, "node", None)
+
+
+def _line(change: Change) -> str:
+    match value := change.value:
+        case Placement():
+            where = f" on {value.node}" if value.node else ""
+            now = f": {state_and_fault(value)}{where}{f'; it {value.exit}' if value.exit else ''}"
+        case NodeState():
+            now = f": {value.status}{', held' * bool(value.holds)}"
+        case DeploymentRecord():
+            now = f": revision {value.revision}, {value.wanted} wanted"
+        case _:
+            now = ""
+    return f"{change.number} {kinds.BY_TYPE[type(value)].name} {_name(change)} {change.cause}{now}"
+
+
+def _json(change: Change) -> str:
+    kind, value = (
+        kinds.BY_TYPE[type(change.value)].name,
+        msgspec.json.decode(wire.encode(change.value)),
+    )
+    return json.dumps(
+        {
+            "number": change.number,
+            "kind": kind,
+            "cause": change.cause,
+            "gone": change.gone,
+            "value": value,
+        }
+    )
