@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from moorage.formats import read_fleet, read_workloads
+from moorage.formats import read_applied, read_fleet, read_workloads
 from moorage.gateway.settings import Settings
 from moorage.gateway.upstream import targets
 from moorage.kube.settings import SettingsFile
@@ -84,6 +84,12 @@ def test_sample_files_are_read(page, file):
             assert (
                 read_workloads(path) if text.startswith("workloads") else read_fleet(path).nodes()
             )
+
+
+@pages_with("yaml applied")
+def test_files_to_apply_are_read(page, file):
+    for text in blocks(page, "yaml applied"):
+        assert read_applied(file("sample.yaml", text))["deployments"]
 
 
 def test_the_settings_in_the_docs_are_read(file):
