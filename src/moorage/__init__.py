@@ -8,8 +8,8 @@ from moorage.model.deployments import (
     DeploymentRecord,
     DeploymentState,
     Difference,
-    Failure,
     Replica,
+    ReplicaFailure,
 )
 from moorage.model.drains import UNBOUNDED, Blocker, DrainStatus, GpuHold, Hold, Link, Rollout
 from moorage.model.errors import (
@@ -58,7 +58,6 @@ __all__ = [
     "Endpoint",
     "Exit",
     "Explanation",
-    "Failure",
     "Fleet",
     "Gang",
     "GangRecord",
@@ -83,6 +82,7 @@ __all__ = [
     "RecentUse",
     "Refusal",
     "Replica",
+    "ReplicaFailure",
     "Rollout",
     "Service",
     "Summary",

@@ -95,3 +95,18 @@ def test_what_an_agent_has_said_of_its_node_stays():
 def test_a_bad_file_names_the_place_and_the_cause(file, text, said):
     with pytest.raises(InvalidInput, match=said):
         read_applied(file("bad.yaml", text))
+
+
+def test_a_node_and_its_replicas_are_changed_by_one_file():
+    def apply(memory, within):
+        own = Deployment("d", workload={"gpu_memory": "20Gi"}, ready={"within": within})
+        fleet.apply(nodes=[Node("n", gpu=1, gpu_memory=memory)], deployments=[own])
+
+    fleet = Fleet()
+    apply("80Gi", 60), apply("40Gi", 90)
+    assert fleet.placement("d-0").gpu_share == 500
+
+
+def test_a_tenant_is_not_pruned_from_under_its_deployment(fleet):
+    with pytest.raises(Conflict, match="has the deployment 'd'"):
+        fleet.apply(tenants=[Tenant("lab")], prune=True)

@@ -2,7 +2,18 @@
 
 import pytest
 
-from moorage import Conflict, Deployment, Exit, Fleet, InvalidInput, Node, Traffic, Workload
+from moorage import (
+    Conflict,
+    Deployment,
+    DeploymentRecord,
+    Exit,
+    Fleet,
+    Gang,
+    InvalidInput,
+    Node,
+    Traffic,
+    Workload,
+)
 from tests.fleet.test_tenants import restarted
 
 WORKER = {"cpu": 1, "service": "chat", "port": "auto"}
@@ -302,3 +313,60 @@ def test_a_deployment_that_cannot_work_is_refused(fields, said):
     with pytest.raises(InvalidInput, match=said) as refused:
         Deployment("d", **{"workload": WORKER} | fields)
     assert "secret" not in str(refused.value)
+
+
+def test_replicas_that_fail_their_gateways_check_can_all_be_updated(fleet):
+    in_place = {"surge": 0, "unavailable": 1}
+    apply(fleet, 3, update=in_place), settle(fleet)
+    broken = {p.workload: p.id for p in fleet.placements()}
+    for turn in range(12):
+        traffic = [
+            Traffic(p.workload, p.node, 0, broken.get(p.workload) != p.id)
+            for p in in_state(fleet, "running")
+        ]
+        fleet.gateway_heartbeat("g", "chat", traffic=traffic, seen=fleet.last_change())
+        if not turn:
+            apply(fleet, 3, version=2, update=in_place)
+            assert len(in_state(fleet, "stopping")) == 1
+        step(fleet)
+    assert versions(fleet) == ["2"] * 3
+
+
+def test_a_revision_that_fails_soon_after_it_is_ready_stalls_too(fleet, clock):
+    apply(fleet, 8), settle(fleet), apply(fleet, 8, version=2)
+    for _ in range(20):
+        clock.now += 2
+        fleet.tick(), step(fleet)
+        for own in in_state(fleet, "running"):
+            if own.request.labels["moorage/revision"] == "2":
+                fleet.release(own.workload, cause="failed")
+    assert (settle(fleet).state, versions(fleet)) == ("stalled", ["1"] * 8)
+
+
+def test_only_the_latest_failures_keep_their_lines(clock):
+    fleet = Fleet([Node("a", cpu=8, agent="runs")], clock=clock)
+    apply(fleet, 8)
+    exits = {f"moorage-{p.id}": Exit(1, ("why",)) for p in fleet.placements()}
+    fleet.heartbeat("a", workloads=[], exits=exits, seen=(seen := fleet.last_change()))
+    assert [bool(own.last_lines) for own in fleet.deployment("d").failures].count(True) == 3
+    assert [type(own.value) for own in fleet.changes(seen)].count(DeploymentRecord) == 1
+
+
+def test_no_other_workload_can_pass_for_a_replica(fleet):
+    apply(fleet, 1)
+    copy = Workload("debug", labels=fleet.placement("d-0").request.labels)
+    for place in (fleet.place, lambda own: fleet.place_gang(Gang("g", [own]))):
+        with pytest.raises(InvalidInput, match="is set only by a deployment"):
+            place(copy)
+
+
+def test_what_could_not_be_stored_or_queued_is_refused(fleet):
+    with pytest.raises(InvalidInput, match="at most 63"):
+        Deployment("d", gang={"members": [{"name": "w" * 62, "count": 2}]})
+    gang = {"members": [{"name": "w", "count": 256}]}
+    fleet.apply(deployments=[Deployment("d", gang=gang, replicas=0)])
+    with pytest.raises(InvalidInput, match="limited to 100,000 workloads"):
+        fleet.scale("d", 400)
+    many = [Deployment(f"d{n}", workload={}, replicas=0, tenant="t") for n in range(1_001)]
+    with pytest.raises(InvalidInput, match="limited to 1,000 deployments"):
+        fleet.apply(deployments=many)

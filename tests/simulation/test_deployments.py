@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from moorage.fleet import followers
+from moorage.fleet import gateway_reports
 from moorage.fleet.deployments import converging
 from moorage.placement.ports import Ports
 from tests.simulation.run import simulate
@@ -34,7 +34,7 @@ def stop_any_old(state, _, slots, due):
 
 
 PLANTED = {
-    "a request was cut": (followers, "may_be_using", lambda *_: False),
+    "a request was cut": (gateway_reports, "may_be_using", lambda *_: False),
     "surge is passed": (converging, "_outgoing", lambda *_: 0),
     "unavailable is passed": (converging, "_stop_early", stop_any_old),
     "a port is booked twice": (Ports, "choose", lambda _, account: account.machine.ports[0]),

@@ -3,9 +3,11 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+from ipaddress import IPv4Address
 from typing import NamedTuple
 
 import psutil
@@ -13,12 +15,13 @@ import psutil
 from moorage.agent.commands import CommandFailed, environment
 from moorage.agent.run_folder import RunFolder
 from moorage.model.fields import quote
-from moorage.model.programs import Runner
+from moorage.model.programs import RunMode
 from moorage.model.records import Placement, spec_in
 from moorage.placement.ports import ports_of
 
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH")
 TOKEN = "MOORAGE_RUN"
+MOST_TASKS = 16_384  # processes and threads in one container
 ENGINE_SECONDS = 8  # a heartbeat may wait for it
 
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
@@ -31,7 +34,7 @@ class Launch(NamedTuple):
 
 
 class Processes:
-    runner: Runner = "process"
+    runner: RunMode = "process"
 
     def __init__(self, gpu_uuids: Mapping[int, str]) -> None:
         self._gpu_uuids = gpu_uuids
@@ -42,7 +45,8 @@ class Processes:
         env |= {"CUDA_VISIBLE_DEVICES": own["MOORAGE_GPU_UUIDS"], TOKEN: token}
         env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         if (program := shutil.which(arguments[0], path=env.get("PATH", os.defpath))) is None:
-            raise CommandFailed(f"failed: there is no program {quote(arguments[0])} on its node")
+            written = spec_in(placement).life.command[0]  # what it expands to may be a secret
+            raise CommandFailed(f"failed: there is no program {quote(written)} on its node")
         return Launch(program, arguments, env)
 
     def set_paused(self, run: RunFolder, is_paused: bool) -> None:
@@ -64,7 +68,7 @@ class Processes:
 class Containers(Processes):
     """The engine's client stays attached, so it passes on the output, SIGTERM and the exit status."""
 
-    runner: Runner = "container"
+    runner: RunMode = "container"
 
     def __init__(self, gpu_uuids: Mapping[int, str], engine: str) -> None:
         super().__init__(gpu_uuids)
@@ -84,7 +88,11 @@ class Containers(Processes):
             f"--env-file={run.path / 'env'}",
             "--log-driver=none",
         ]
-        flags += ["--cap-drop=ALL", "--security-opt=no-new-privileges"]
+        flags += [
+            "--cap-drop=ALL",
+            "--security-opt=no-new-privileges",
+            f"--pids-limit={MOST_TASKS}",
+        ]
         flags += [f"--publish={_host(placement)}{port}:{port}" for port in ports_of(placement)]
         if cpu := placement.request.resources.get("cpu"):
             flags.append(f"--cpus={cpu / 1_000}")
@@ -122,8 +130,11 @@ def _container(run: RunFolder, token: str) -> str:
 
 
 def _host(placement: Placement) -> str:
-    """A node with a loopback address is reached only there."""
-    return f"{placement.address}:" if re.fullmatch(r"127[.\d]+", placement.address or "") else ""
+    """The node's address, at which its ports are booked. Or all, if that is not the machine's own."""
+    with suppress(OSError, ValueError), socket.socket() as probe:
+        probe.bind((host := str(IPv4Address(placement.address)), 0))
+        return f"{host}:"
+    return ""
 
 
 def _agents_own() -> dict[str, str]:

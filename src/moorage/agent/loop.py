@@ -194,7 +194,8 @@ class Agent:
                     None,
                 )
                 if request:
-                    answer = LogAnswer(request.id, runtime.log(request.placement, request.after))
+                    part = runtime.log(request.placement, request.booked_at, request.after)
+                    answer = LogAnswer(request.id, part)
                 elif not self._name:
                     time.sleep(0.05)
             except (MoorageError, OSError):

@@ -15,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from threading import RLock
 
@@ -40,6 +39,7 @@ class Runtime:
     def __init__(self, folder: Path, launcher: Processes, tenants: Iterable[str]) -> None:
         self._folder, self._launcher, self.tenants = folder.absolute(), launcher, {None, *tenants}
         self._assigned: dict[str, Placement] = {}
+        self._is_assigned = False  # until then, no folder is known to be of no more use
         self._exited: list[str] = []  # those that are assigned, as of the last list
         self._lock = RLock()
         self.wake: Callable[[], None] = lambda: None
@@ -58,6 +58,7 @@ class Runtime:
 
     def assign(self, placements: Iterable[Placement]) -> None:
         self._assigned = {handle(placement): placement for placement in placements}
+        self._is_assigned = True
 
     # Acting
 
@@ -78,15 +79,21 @@ class Runtime:
             raise CommandFailed(f"failed: its node runs only what is a {self._launcher.runner}")
         if self._launcher.runner == "process" and placement.tenant not in self.tenants:
             raise CommandFailed("failed: its node's agent runs no processes for its tenant")
+        if placement.rank and placement.rank.port is None:
+            raise CommandFailed(
+                "failed: its gang's first node has no free port for them to meet at"
+            )
         with self._lock:
-            if run.order() or (run.has("started") and _is_of(run, placement)):
+            if (run.order() or run.has("started")) and _is_of(run, placement.booked_at):
                 return
+            if run.order():
+                raise CommandFailed("failed: a workload of an earlier store runs under its id")
             for port in ports_of(placement):
                 _check_free(placement.address, port)
             shutil.rmtree(run.path, ignore_errors=True)
             run.path.mkdir(0o700)
             token = secrets.token_hex(16)
-            (run.path / "identity").write_text(f"{token} {_identity(placement)}")
+            (run.path / "identity").write_text(f"{token} {placement.booked_at!r}")
             launch = self._launcher.launch(placement, run, token)
             os.mkfifo(run.path / "orders", 0o600)
             orders = os.open(run.path / "orders", os.O_RDWR)
@@ -130,17 +137,23 @@ class Runtime:
             exited = [
                 name
                 for name, placement in self._assigned.items()
-                if name in over and over[name].has("started") and _is_of(over[name], placement)
+                if (run := over.get(name))
+                and run.has("started")
+                and _is_of(run, placement.booked_at)
             ]
             self._exited, later = exited[:MOST_EXITS], exited[MOST_EXITS:]
             if later:
                 self.wake()
-            forgotten = (run.path for name, run in over.items() if name not in self._assigned)
-            for path in islice(
-                sorted(forgotten, key=os.path.getmtime, reverse=True), MOST_KEPT, None
-            ):
-                shutil.rmtree(path, ignore_errors=True)
-            return [run.path.name for run in runs if run.path.name not in over] + later
+            if self._is_assigned:
+                forgotten = (run.path for name, run in over.items() if name not in self._assigned)
+                for path in sorted(forgotten, key=os.path.getmtime, reverse=True)[MOST_KEPT:]:
+                    shutil.rmtree(path, ignore_errors=True)
+            return [self._listed_as(run) for run in runs if run.path.name not in over] + later
+
+    def _listed_as(self, run: RunFolder) -> str:
+        """One that has another workload's id is an orphan."""
+        owner = self._assigned.get(name := run.path.name)
+        return name if owner is None or _is_of(run, owner.booked_at) else f"{name}-earlier"
 
     def _is_over(self, run: RunFolder) -> bool:
         if run.has("over"):
@@ -160,17 +173,14 @@ class Runtime:
     def exits(self) -> dict[str, Exit]:
         return {name: RunFolder(self._folder / name).exit() for name in self._exited}
 
-    def log(self, id: int, after: int | None) -> Log:
-        return RunFolder(self._folder / f"moorage-{id:d}").log(after)
+    def log(self, id: int, booked_at: float | None, after: int | None) -> Log:
+        run = RunFolder(self._folder / f"moorage-{id:d}")
+        return run.log(after) if _is_of(run, booked_at) else Log("", 0, is_over=True)
 
 
-def _identity(placement: Placement) -> str:
-    """A store that was restored from a backup gives out some ids again."""
-    return repr(placement.booked_at)
-
-
-def _is_of(run: RunFolder, placement: Placement) -> bool:
-    return run.text("identity").partition(" ")[2] == _identity(placement)
+def _is_of(run: RunFolder, booked_at: float | None) -> bool:
+    """A new store gives out the same ids again, and so may one that was restored."""
+    return run.text("identity").partition(" ")[2] == repr(booked_at)
 
 
 def _check_free(address: str | None, port: int) -> None:

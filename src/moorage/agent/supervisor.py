@@ -18,7 +18,7 @@ LOG_BYTES = 4 * 2**20  # of each of the last two files, which are named after th
 SHUTDOWN_SECONDS = 30  # the grace when this process is itself asked to stop
 
 
-class Log:
+class LogWriter:
     def __init__(self) -> None:
         self._starts, self._size, self._file = list[int](), 0, -1
 
@@ -40,7 +40,7 @@ class Log:
             os.close(before)
 
 
-def supervise(pid: int, output: int, orders: int, signals: int, log: Log) -> int:
+def supervise(pid: int, output: int, orders: int, signals: int, log: LogWriter) -> int:
     kill_at, watched = None, [output, orders, signals]
     while True:
         has_exited = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
@@ -82,7 +82,7 @@ def main() -> None:
         return
     os.close(os.open(os.path.join(task["folder"], "started"), os.O_CREAT | os.O_EXCL, 0o600))
     os.set_inheritable(task["orders"], False)
-    (signals, wakeup), (output, written), log = os.pipe(), os.pipe(), Log()
+    (signals, wakeup), (output, written), log = os.pipe(), os.pipe(), LogWriter()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
     for number in (signal.SIGCHLD, signal.SIGTERM):

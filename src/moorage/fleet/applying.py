@@ -16,11 +16,12 @@ from moorage.fleet.workloads import placing
 from moorage.model import fields, limits
 from moorage.model import node as nodes
 from moorage.model import tenant as tenants
-from moorage.model.deployments import Deployment, Difference, declared, of_tenant, runs_alike
-from moorage.model.errors import InvalidInput
+from moorage.model.deployments import Deployment, Difference, declared, is_same_revision, of_tenant
+from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.fields import field, quote
 from moorage.model.node import Node, Report, parts_of
 from moorage.model.tenant import Tenant
+from moorage.model.workload import Key
 from moorage.placement.node_account import NodeAccount
 
 # Leaving one out must not open a node to everyone, or hide Slurm's jobs from a drain.
@@ -55,10 +56,25 @@ def steps(
             field("deployments", field, index, of_tenant, deployment, owner)
             for index, deployment in enumerate(fields.listed("deployments", given_deployments))
         ]
-        added = {step.difference.name for step in found if step.difference.kind == "tenant"}
+        added = _tenants(found, "add")
         own = _deployment_steps(state, controller, wanted, prune, owner, added)
         found += field("deployments", list, own)
+    _check_owners_stay(state, found)
     return found
+
+
+def _tenants(found: list[Step], action: str) -> set[str]:
+    return {own.name for own, _ in found if (own.kind, own.action) == ("tenant", action)}
+
+
+def _check_owners_stay(state: FleetState, found: list[Step]) -> None:
+    """A deployment whose tenant is removed would go on with no quota."""
+    if removed := _tenants(found, "remove"):
+        actions = {(d.tenant, d.name): d.action for d, _ in found if d.kind == "deployment"}
+        for (tenant, name), action in (dict.fromkeys(state.deployments, "") | actions).items():
+            if tenant in removed and action != "remove":
+                cause = f"the tenant {quote(tenant)} would be removed, and has the deployment"
+                raise Conflict(f"{cause} {quote(name)}; keep the one, or remove the other first")
 
 
 def _node_steps(state: FleetState, wanted: Sequence[Node], prune: bool) -> Iterator[Step]:
@@ -138,7 +154,12 @@ def _deployment_steps(
     _check_distinct(keys)
     if len(state.deployments.keys() | keys) > limits.DEPLOYMENTS:
         raise InvalidInput(f"a fleet is limited to {limits.DEPLOYMENTS:,} deployments")
+    commands.check_totals(state, wanted)
     more = 0
+
+    def take(command: Callable[..., None], key: Key, given: object) -> None:
+        command(state, given, controller.placements_of(key))  # as the earlier steps have left them
+
     for index, (key, new) in enumerate(zip(keys, wanted, strict=True)):
         record, own = state.deployments.get(key), declared(new)
         if record is not None and record.deployment == new:
@@ -153,14 +174,13 @@ def _deployment_steps(
             tenant=new.tenant,
             action="change" if record else "add",
             changes=_changes(record.deployment.to_dict(), new.to_dict()) if record else (),
-            restarts=record is not None and not runs_alike(record.deployment, new),
+            restarts=record is not None and not is_same_revision(record.deployment, new),
         )
-        yield Step(difference, partial(commands.put, state, new, controller.placements_of(key)))
+        yield Step(difference, partial(take, commands.put, key, new))
     kept, pruned = set(keys), ({tenant for tenant, _ in keys} or {owner}) if prune else ()
     for key in [key for key in state.deployments if key[0] in pruned and key not in kept]:
         removed = Difference(kind="deployment", name=key[1], tenant=key[0], action="remove")
-        record = state.deployments[key]
-        yield Step(removed, partial(commands.remove, state, record, controller.placements_of(key)))
+        yield Step(removed, partial(take, commands.remove, key, state.deployments[key]))
 
 
 def _check_distinct(keys: Sequence[Hashable]) -> None:

@@ -122,6 +122,7 @@ class Scale(Body):
 class LogRequest(Struct):
     id: str
     placement: int
+    booked_at: float | None
     after: int | None
 
 

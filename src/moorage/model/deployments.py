@@ -176,7 +176,7 @@ def deployment_of(placement: Placement) -> Key | None:
     )
 
 
-def runs_alike(one: Deployment, other: Deployment) -> bool:
+def is_same_revision(one: Deployment, other: Deployment) -> bool:
     """Whether they differ only in what needs no restart."""
 
     def running(deployment: Deployment) -> Template:
@@ -259,11 +259,8 @@ def _gang(value: object, tenant: str | None) -> Template:
         own = fields.record(own, (*WORKLOAD_FIELDS, "count"), ["name"])
         count = field("count", fields.whole, own.pop("count", 1), 1, limits.ITEMS)
         member = _member(own, tenant, field("name", _name, own["name"]))
-        return (
-            [member.named(f"{member.name}-{n + 1}") for n in range(count)]
-            if count > 1
-            else [member]
-        )
+        names = [f"{member.name}-{n + 1}" for n in range(count)] if count > 1 else [member.name]
+        return [member.named(field("name", _name, name)) for name in names]
 
     members = [
         copy for own in field("members", fields.items, given["members"], copies) for copy in own
@@ -294,7 +291,7 @@ class Revision(Struct, frozen=True):
     deployment: Deployment
 
 
-class Failure(Struct, frozen=True, kw_only=True):
+class ReplicaFailure(Struct, frozen=True, kw_only=True):
     """The last of `count` failures in a row of one replica. That was the placement `id`."""
 
     replica: str
@@ -320,10 +317,10 @@ class DeploymentRecord(Struct, frozen=True, kw_only=True):
     revision: int = 1
     last_revision: int = 1
     has_served: bool = False  # whether a replica of this revision ever has
-    failed_starts: int = 0  # in a row, in the update under way
+    failed_starts: int = 0  # of the update under way, with those that failed soon after
     fallback: Revision | None = None
     previous: Revision | None = None
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[ReplicaFailure, ...] = ()
 
 
 class Replica(Struct, frozen=True, kw_only=True):
@@ -352,7 +349,7 @@ class DeploymentState(Struct, frozen=True, kw_only=True):
     ready: int
     updated: int
     replicas: tuple[Replica, ...]
-    failures: tuple[Failure, ...]
+    failures: tuple[ReplicaFailure, ...]
 
 
 class Difference(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from moorage.model import fields, limits, programs
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, optional, quote
 from moorage.model.frozen import EMPTY, FrozenMap, shared
-from moorage.model.programs import Runner
+from moorage.model.programs import RunMode
 from moorage.model.selectors import label_key
 
 Duration = float | str
@@ -55,7 +55,7 @@ class Life(Struct, frozen=True, cache_hash=True, gc=False, kw_only=True):
         return self.auto_port or self.port is not None
 
     @property
-    def runner(self) -> Runner | None:
+    def runner(self) -> RunMode | None:
         return "container" if self.image else "process" if self.command else None
 
     @property

@@ -22,6 +22,7 @@ LISTED = 10_000  # workloads in one heartbeat
 ROLLED = 1_000  # nodes of one rolling drain, each step of which is recorded with them all
 GATEWAYS = 1_000
 DEPLOYMENTS = 10_000
+TENANT_DEPLOYMENTS = 1_000
 REPLICAS = 1_000  # of one deployment
 PRIORITY = 10_000  # either way from 0
 SECONDS = 3_650 * 86_400

@@ -12,7 +12,7 @@ from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, optional, quote
 from moorage.model.frozen import FrozenMap
 from moorage.model.profiles import Factors
-from moorage.model.programs import Runner
+from moorage.model.programs import RunMode
 from moorage.model.quantities import DEVICE, Amounts, Quantity
 from moorage.model.selectors import Labels, LabelsLike
 from moorage.model.taints import Taint, TaintLike
@@ -61,7 +61,7 @@ class Machine(Struct, frozen=True, gc=False, kw_only=True):
     listing: System | None = None
     gpu_groups: GpuGroups = ()
     ports: range = PORTS
-    runner: Runner | None = None
+    runner: RunMode | None = None
     allow_tenants: tuple[str, ...] = ()
 
     def runs_for(self, tenant: str | None) -> bool:
@@ -159,7 +159,7 @@ class Node:
         listing: System | None = None,
         gpu_groups: str | Sequence[str | Sequence[int]] | None = None,
         ports: str | None = None,
-        runner: Runner | None = None,
+        runner: RunMode | None = None,
         allow_tenants: str | Sequence[str] | None = None,
     ) -> None:
         self._name = field("name", fields.name, name)
@@ -178,7 +178,7 @@ class Node:
             listing=optional("listing", fields.choice, listing, get_args(System), "system"),
             gpu_groups=optional("gpu_groups", _gpu_groups, gpu_groups) or (),
             ports=optional("ports", _ports, ports) or PORTS,
-            runner=optional("runner", fields.choice, runner, get_args(Runner), "runner"),
+            runner=optional("runner", fields.choice, runner, get_args(RunMode), "runner"),
             allow_tenants=field("allow_tenants", fields.items, allow_tenants, fields.name),
         )
         if self._machine.allow_tenants and self._machine.runner != "process":

@@ -11,7 +11,7 @@ from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, quote
 from moorage.model.frozen import FrozenMap
 
-Runner = Literal["process", "container"]
+RunMode = Literal["process", "container"]
 
 LAST_LINES = 20
 LINE = 300  # characters that are kept of one of those

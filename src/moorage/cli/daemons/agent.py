@@ -17,7 +17,7 @@ from moorage.model import life
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import choice, field, optional
 from moorage.model.node import Node
-from moorage.model.programs import Runner
+from moorage.model.programs import RunMode
 from moorage.model.quantities import DEVICE
 
 LIST_SECONDS = 8  # a heartbeat waits for it
@@ -101,7 +101,7 @@ def agent(
         start and stop and list_ and bool(pause) == bool(resume)
     ):
         raise InvalidInput("give --start, --stop and --list together, and --pause with --resume")
-    runner = optional("--run", choice, run, get_args(Runner), "runner")
+    runner = optional("--run", choice, run, get_args(RunMode), "runner")
     if runner and (start or list_):
         raise InvalidInput(
             "stands in for --start, --stop and --list; give one or the other", ("--run",)

@@ -1,11 +1,14 @@
 """The commands that change what a deployment should be. The controller then makes it so."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from msgspec import structs
 
 from moorage.fleet.deployments import replicas, starting
 from moorage.fleet.state import FleetState
 from moorage.fleet.workloads import lifecycle
-from moorage.model import fields
+from moorage.model import fields, limits
 from moorage.model.deployments import (
     REPLICA,
     Deployment,
@@ -14,9 +17,9 @@ from moorage.model.deployments import (
     Revision,
     changed,
     declared,
-    runs_alike,
+    is_same_revision,
 )
-from moorage.model.errors import Conflict, NotFound
+from moorage.model.errors import Conflict, InvalidInput, NotFound
 from moorage.model.fields import quote
 from moorage.model.records import Placement, spec_in
 from moorage.model.workload import Key, spec_of, with_spec
@@ -32,21 +35,36 @@ def find(state: FleetState, key: Key) -> DeploymentRecord:
     return state.deployments[key]
 
 
+def check_totals(state: FleetState, given: Sequence[Deployment]) -> None:
+    """All of a tenant's replicas may have to wait, so its deployments must fit in its queue."""
+    tenants = {new.tenant for new in given}
+    after = {key: own.deployment for key, own in state.deployments.items() if key[0] in tenants}
+    counts, sizes = Counter[str | None](), Counter[str | None]()
+    for (tenant, _), own in (after | {(new.tenant, new.name): new for new in given}).items():
+        counts[tenant] += tenant is not None
+        sizes[tenant] += declared(own).replicas.max * len(declared(own).template.members)
+    if max(counts.values(), default=0) > limits.TENANT_DEPLOYMENTS:
+        raise InvalidInput(f"a tenant is limited to {limits.TENANT_DEPLOYMENTS:,} deployments")
+    if max(sizes.values(), default=0) > limits.QUEUED:
+        raise InvalidInput(f"a tenant's deployments are limited to {limits.QUEUED:,} workloads")
+
+
 def put(state: FleetState, new: Deployment, placements: list[Placement]) -> None:
     bounds = declared(new).replicas
     if (record := state.deployments.get((new.tenant, new.name))) is None:
         # It starts with one even if it may have none, so that a fault in it shows at once.
         state.record(DeploymentRecord(deployment=new, wanted=bounds.clamp(1)), "created")
         return
-    if not runs_alike(new, record.deployment):
+    if not is_same_revision(new, record.deployment):
         known = (own for own in (record.fallback, record.previous) if own)
-        number = next((own.number for own in known if runs_alike(own.deployment, new)), None)
+        number = next((own.number for own in known if is_same_revision(own.deployment, new)), None)
         record = _updating(record, number)
     _declare(state, record, new, "updated", placements)
 
 
 def scale(state: FleetState, record: DeploymentRecord, bounds: Range) -> None:
     if (new := changed(record.deployment, replicas=bounds)) != record.deployment:
+        check_totals(state, [new])
         _declare(state, record, new, "scaled", [])
 
 
@@ -59,7 +77,7 @@ def roll_back(state: FleetState, record: DeploymentRecord, placements: list[Plac
     if (earlier := record.fallback or record.previous) is None:
         raise Conflict(f"{quote(record.deployment.name)} has no earlier revision that has served")
     then = declared(earlier.deployment)
-    has_service = replicas.service_of(DeploymentRecord(deployment=earlier.deployment, wanted=0))
+    has_service = replicas.service_for(DeploymentRecord(deployment=earlier.deployment, wanted=0))
     bounds = (
         declared(record.deployment).replicas if has_service else Range(record.wanted, record.wanted)
     )
@@ -97,9 +115,10 @@ def _declare(
 ) -> None:
     wanted = declared(new).replicas.clamp(record.wanted)
     state.record(structs.replace(record, deployment=new, wanted=wanted), cause)
-    for placement in placements:
-        if replicas.revision_of(placement) == record.revision and placement.state != "stopping":
-            _amend(state, placement, Revision(record.revision, new))
+    for listed in placements:
+        own = state.placements.get((listed.tenant, listed.workload))  # its gang may just have ended
+        if own and replicas.revision_of(own) == record.revision and own.state != "stopping":
+            _amend(state, own, Revision(record.revision, new))
 
 
 def _amend(state: FleetState, placement: Placement, revision: Revision) -> None:

@@ -42,7 +42,9 @@ class Deployments(Controller):
         if not own:
             del self._placements[key]
         failed = self._wake(state, key)
-        if old is not None and (failures.is_failure(old, new) or failures.is_last_word(new)):
+        if old is not None and (
+            failures.is_failure(old, new) or failures.has_exited_after_failure(new)
+        ):
             failed.append((old, new))
 
     def node_changed(
@@ -58,7 +60,7 @@ class Deployments(Controller):
             return
         key = value.deployment.tenant, value.deployment.name
         self._wake(state, key)
-        service = replicas.service_of(value) if key in state.deployments else None
+        service = replicas.service_for(value) if key in state.deployments else None
         if (before := self._service_of.pop(key, None)) and before != service:
             state.services.expect(before, key[1], None, state.journal.last)
         if service:
@@ -93,9 +95,11 @@ class Deployments(Controller):
             if (record := state.deployments.get(key)) is None:
                 self._scalers.pop(key, None)
                 continue
+            before = record
             for old, new in failed:
-                if (noted := failures.noted(state, record, old, new)) != record:
-                    record = state.record(noted, "failed")
+                record = failures.with_failure(state, record, old, new)
+            if record != before:
+                state.record(record, "failed")
             if (at := converging.converge(state, record, self.placements_of(key))) < math.inf:
                 self._due_at[key], self._next_due = at, min(at, self._next_due)
         if not self._due:

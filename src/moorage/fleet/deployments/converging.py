@@ -2,8 +2,8 @@
 
 a slot has                         so
 no copy                            one is started, after the wait for its last failure
-an old copy and no fresh one       a fresh one is started beside it, within `surge`
-a fresh copy that serves           the others are stopped
+an old copy and no current one     a current one is started beside it, within `surge`
+a current copy that serves         the others are stopped
 an old copy that serves            it is stopped early only within `unavailable`
 """
 
@@ -14,7 +14,13 @@ from msgspec import structs
 from moorage.fleet.deployments import replicas, starting
 from moorage.fleet.deployments.replicas import UPDATED, Slot
 from moorage.fleet.state import FleetState
-from moorage.model.deployments import DeploymentRecord, Failure, Revision, declared, runs_alike
+from moorage.model.deployments import (
+    DeploymentRecord,
+    ReplicaFailure,
+    Revision,
+    declared,
+    is_same_revision,
+)
 from moorage.model.records import Placement
 
 
@@ -23,7 +29,7 @@ def converge(state: FleetState, record: DeploymentRecord, placements: list[Place
     slots, surplus = replicas.slots_of(state, record, placements)
     before = state.journal.last
     for slot in surplus:
-        for copy in (*slot.fresh, *slot.old, *slot.lost, *slot.broken):
+        for copy in (*slot.current, *slot.old, *slot.lost, *slot.broken):
             starting.stop(state, copy, "scaled_down")
     for slot in slots:
         _stop_needless(state, slot)
@@ -38,7 +44,7 @@ def converge(state: FleetState, record: DeploymentRecord, placements: list[Place
     if not _stop_early(state, record, slots, due):
         _start(state, record, slots, due, failures)
     # A gateway that falls silent is no longer waited for, and no change tells of that.
-    awaits_gateways = any(s.fresh and s.fresh[0].is_running and not s.is_done for s in slots)
+    awaits_gateways = any(s.current and s.current[0].is_running and not s.is_done for s in slots)
     return min([*waiting.values(), now + 1 if awaits_gateways else math.inf])
 
 
@@ -53,7 +59,7 @@ def _stop_needless(state: FleetState, slot: Slot) -> None:
     for copy in slot.broken:
         starting.stop(state, copy, "gang")
     # One that is lost may yet come back, which is the quickest cure until another serves.
-    for copy in slot.fresh[1:] + (slot.lost if slot.is_done else []):
+    for copy in slot.current[1:] + (slot.lost if slot.is_done else []):
         starting.stop(state, copy, "replaced")
     is_of_use = slot.old and slot.old[0].is_running and not slot.is_done
     for copy in slot.old[1:] if is_of_use else slot.old:
@@ -63,12 +69,13 @@ def _stop_needless(state: FleetState, slot: Slot) -> None:
 def _stop_early(
     state: FleetState, record: DeploymentRecord, slots: list[Slot], due: list[Slot]
 ) -> bool:
-    """True if it has stopped any. First those whose fresh copy may be waiting for their room."""
+    """True if it has stopped any. First those whose current copy may be waiting for their room."""
     allowed = declared(record.deployment).update.unavailable
     spare = allowed - sum(not slot.is_serving for slot in slots)
-    outdated = sorted((slot for slot in due if slot.old), key=lambda slot: not slot.fresh)
-    # One that no gateway can use is out of service already, and counts as that.
-    useless = [slot for slot in outdated if not slot.is_serving] if spare >= 0 else []
+    outdated = sorted((slot for slot in due if slot.old), key=lambda slot: not slot.current)
+    # One that no gateway can use is out of service already, and may pass its check again.
+    under_way = sum(not (slot.is_serving or slot.old) for slot in slots)
+    useless = [slot for slot in outdated if not slot.is_serving][: max(allowed - under_way, 0)]
     chosen = useless + [slot for slot in outdated if slot.is_serving][: max(spare, 0)]
     for slot in chosen:
         starting.stop(state, slot.old[0], UPDATED)
@@ -80,12 +87,12 @@ def _start(
     record: DeploymentRecord,
     slots: list[Slot],
     due: list[Slot],
-    failures: dict[str, Failure],
+    failures: dict[str, ReplicaFailure],
 ) -> None:
     # A slot that waits to retry keeps its turn, or a bad revision would be tried in every slot.
-    turns = {slot.name for slot in slots} - {slot.name for slot in due if not slot.fresh}
-    extra = sum(max(_outgoing(state, slot) + (slot.name in turns) - 1, 0) for slot in slots)
-    for slot in (slot for slot in slots if slot.name not in turns):
+    occupied = {slot.name for slot in slots} - {slot.name for slot in due if not slot.current}
+    extra = sum(max(_outgoing(state, slot) + (slot.name in occupied) - 1, 0) for slot in slots)
+    for slot in (slot for slot in slots if slot.name not in occupied):
         is_extra = _outgoing(state, slot) > 0
         if not is_extra or extra < declared(record.deployment).update.surge:
             extra += is_extra
@@ -107,7 +114,7 @@ def _note_progress(
         if done and not record.has_served:
             new = structs.replace(new, has_served=True, failed_starts=0)
         if new.has_served and (old := record.fallback) and not any(slot.old for slot in slots):
-            was_restart = runs_alike(old.deployment, record.deployment)
+            was_restart = is_same_revision(old.deployment, record.deployment)
             previous = record.previous if was_restart else old
             new = structs.replace(new, fallback=None, previous=previous, failed_starts=0)
     if record.failures:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from moorage.fleet import followers
+from moorage.fleet import gateway_reports
 from moorage.fleet.state import FleetState
 from moorage.fleet.workloads import lifecycle
 from moorage.model.deployments import REPLICA, REVISION, DeploymentRecord, workers_of
 from moorage.model.records import Placement, spec_in
 from moorage.model.workload import Key
 
-MOST_FAILED_STARTS = 3  # in a row, after which an update stalls
+MOST_FAILED_STARTS = 3  # after which an update stalls
 UPDATED = "updated"  # the cause for which a copy stops in an update
 
 
@@ -40,10 +40,10 @@ class Copy(NamedTuple):
 
 @dataclass
 class Slot:
-    """`fresh` and `old` each have the copy that is furthest along first."""
+    """`current` and `old` each have the copy that is furthest along first."""
 
     name: str
-    fresh: list[Copy] = field(default_factory=list)
+    current: list[Copy] = field(default_factory=list)
     old: list[Copy] = field(
         default_factory=list
     )  # of another revision, or a gang that a drain holds
@@ -56,11 +56,11 @@ class Slot:
 
     @property
     def is_serving(self) -> bool:
-        return any(copy.is_serving for copy in (*self.fresh, *self.old, *self.moving))
+        return any(copy.is_serving for copy in (*self.current, *self.old, *self.moving))
 
     @property
     def is_done(self) -> bool:
-        return bool(self.fresh) and self.fresh[0].is_serving
+        return bool(self.current) and self.current[0].is_serving
 
 
 def revision_of(placement: Placement) -> int:
@@ -72,7 +72,7 @@ def is_stalled(record: DeploymentRecord) -> bool:
     return record.fallback is not None and record.failed_starts >= MOST_FAILED_STARTS
 
 
-def service_of(record: DeploymentRecord) -> Key | None:
+def service_for(record: DeploymentRecord) -> Key | None:
     services = (spec.life.service or "" for spec in workers_of(record.deployment))
     return next(((record.deployment.tenant, service) for service in services), None)
 
@@ -85,7 +85,7 @@ def slots_of(
     for copy in sorted(_copies(state, placements), key=_progress):
         name = copy.members[0].request.labels[REPLICA]
         _list_for(state, record, slots.setdefault(name, Slot(name)), copy).append(copy)
-    filled = [slot for slot in slots.values() if slot.fresh or slot.old or slot.lost]
+    filled = [slot for slot in slots.values() if slot.current or slot.old or slot.lost]
     filled.sort(key=lambda slot: (_best_progress(slot), _number(slot)))
     wanted = {slot.name: slot for slot in filled[: record.wanted]}
     for name in (f"{record.deployment.name}-{index}" for index in count()):
@@ -108,7 +108,7 @@ def _copies(state: FleetState, placements: Iterable[Placement]) -> Iterator[Copy
         if member.state != "running" or (service := spec_in(member).life.service) is None:
             return member.state == "running"
         if service not in healthy:
-            healthy[service] = followers.found_healthy(state, (member.tenant, service))
+            healthy[service] = gateway_reports.found_healthy(state, (member.tenant, service))
         return (passing := healthy[service]) is None or member.workload in passing
 
     return (Copy(members, all(map(serves, members))) for members in groups.values())
@@ -133,7 +133,7 @@ def _list_for(state: FleetState, record: DeploymentRecord, slot: Slot, copy: Cop
         return slot.lost
     is_held = gang and any(m.node and state.engine.account_of(m).is_held(m) for m in copy.members)
     is_current = copy.revision == record.revision or is_stalled(record)
-    return slot.fresh if is_current and not is_held else slot.old
+    return slot.current if is_current and not is_held else slot.old
 
 
 def _progress(copy: Copy) -> tuple[bool, bool, bool, int]:
@@ -141,7 +141,7 @@ def _progress(copy: Copy) -> tuple[bool, bool, bool, int]:
 
 
 def _best_progress(slot: Slot) -> tuple[bool, ...]:
-    copies = *slot.fresh, *slot.old, *slot.moving
+    copies = *slot.current, *slot.old, *slot.moving
     return min((_progress(copy)[:3] for copy in copies), default=(True, True, True))
 
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Container
 
-from moorage.fleet import followers
+from moorage.fleet import gateway_reports
 from moorage.fleet.state import FleetState
 from moorage.model.deployments import Range
 from moorage.model.workload import Key
@@ -24,10 +24,12 @@ class Scaler:
         self._recent: deque[tuple[float, int]] = deque()  # times, and requests
         self._peaks: deque[tuple[float, int]] = deque()  # times, and needs that fall
 
-    def wanted(self, now: float, bounds: Range, current: int, requests: int, is_whole: bool) -> int:
-        if not is_whole or now - self._last > followers.SILENT_SECONDS:
+    def wanted(
+        self, now: float, bounds: Range, current: int, requests: int, all_reported: bool
+    ) -> int:
+        if not all_reported or now - self._last > gateway_reports.SILENT_SECONDS:
             self._since = now
-        self._last = now if is_whole else -math.inf
+        self._last = now if all_reported else -math.inf
         needed = self._needed(now, bounds, current * bounds.in_flight, requests)
         while self._peaks and self._peaks[-1][1] <= needed:
             self._peaks.pop()
@@ -50,15 +52,15 @@ def requests_for(
     state: FleetState, service: Key, workers: Container[str], models: tuple[str, ...]
 ) -> tuple[int, bool]:
     """Those in flight on these workers or queued for these models, and whether every gateway has said."""
-    total, is_whole, was_used = 0, True, False
-    for _, report in followers.of(state, service):
-        if report is None or not followers.is_fresh(state, report):
-            is_whole = False
+    total, all_reported, was_used = 0, True, False
+    for _, report in gateway_reports.of(state, service):
+        if report is None or not gateway_reports.is_fresh(state, report):
+            all_reported = False
             continue
         own = [sent for sent in report.traffic if sent.worker in workers]
         total += sum(sent.in_flight for sent in own)
         was_used |= any(sent.was_used for sent in own)  # a request can come and go between reports
-        is_whole &= report.queued is not None
+        all_reported &= report.queued is not None
         queued = (report.queued or {}).items()
         total += sum(n for model, n in queued if not (model and models) or model in models)
-    return max(total, was_used), is_whole
+    return max(total, was_used), all_reported

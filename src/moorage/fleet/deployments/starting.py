@@ -8,7 +8,14 @@ from moorage.fleet.state import FleetState
 from moorage.fleet.transaction import best_placement, book
 from moorage.fleet.workloads import lifecycle, placing
 from moorage.model import limits
-from moorage.model.deployments import DEPLOYMENT, REPLICA, REVISION, Failure, Revision, declared
+from moorage.model.deployments import (
+    DEPLOYMENT,
+    REPLICA,
+    REVISION,
+    ReplicaFailure,
+    Revision,
+    declared,
+)
 from moorage.model.frozen import FrozenMap, shared
 from moorage.model.gangs import Gang, GangRecord
 from moorage.model.life import Ready
@@ -38,7 +45,7 @@ def members_of(revision: Revision, slot: str) -> list[Workload]:
     return members
 
 
-def start(state: FleetState, revision: Revision, slot: str, failure: Failure | None) -> None:
+def start(state: FleetState, revision: Revision, slot: str, failure: ReplicaFailure | None) -> None:
     template, now = declared(revision.deployment).template, state.timing.clock()
     if len(state.placements) + len(template.members) > limits.WORKLOADS:
         return

@@ -10,9 +10,9 @@ from moorage.fleet.state import FleetState
 from moorage.model.deployments import (
     DeploymentRecord,
     DeploymentState,
-    Failure,
     Progress,
     Replica,
+    ReplicaFailure,
     ReplicaState,
     declared,
 )
@@ -35,7 +35,7 @@ def shown(
             *slot.lost,
             *slot.old,
             *slot.moving,
-            *slot.fresh,
+            *slot.current,
         ):
             condition, cause = _condition(copy)
             yield Replica(
@@ -45,7 +45,7 @@ def shown(
                 cause=why_queued(copy) if copy.is_queued else cause,
                 placements=tuple(copy.members),
             )
-        if not (slot.fresh or slot.old) and slot.name in wanted:
+        if not (slot.current or slot.old) and slot.name in wanted:
             yield Replica(name=slot.name, revision=record.revision, state="missing")
 
     wanted = {slot.name: slot for slot in slots}
@@ -56,14 +56,14 @@ def shown(
         or (failure.replica in wanted and not _has_recovered(wanted[failure.replica], failure))
     )
     rows = tuple(row for slot in (*slots, *surplus) for row in described(slot))
-    blocked = next((slot for slot in slots if slot.fresh and slot.fresh[0].is_queued), None)
+    blocked = next((slot for slot in slots if slot.current and slot.current[0].is_queued), None)
     condition: Progress
     if latest := max(failures, key=lambda f: (f.revision == record.revision, f.at), default=None):
         condition, cause = "stalled" if is_stalled else "failing", _failure_text(record, latest)
     elif is_stalled:
         condition, cause = "stalled", "its new replicas did not start; roll back, or restart"
     elif blocked:
-        condition, cause = "waiting", _queue_text(record, blocked, why_queued(blocked.fresh[0]))
+        condition, cause = "waiting", _queue_text(record, blocked, why_queued(blocked.current[0]))
     elif all(slot.is_done for slot in slots):
         condition, cause = "ready", None
     else:
@@ -81,15 +81,15 @@ def shown(
         revision=record.revision,
         wanted=record.wanted,
         ready=sum(slot.is_serving for slot in slots),
-        updated=sum(slot.is_done and slot.fresh[0].revision == record.revision for slot in slots),
+        updated=sum(slot.is_done and slot.current[0].revision == record.revision for slot in slots),
         replicas=rows,
         failures=failures,
     )
 
 
-def _has_recovered(slot: Slot, failure: Failure) -> bool:
+def _has_recovered(slot: Slot, failure: ReplicaFailure) -> bool:
     """Not while it is the replacement for a drain that fails, beside a copy that serves."""
-    return slot.is_done and slot.fresh[0].members[0].id > failure.id
+    return slot.is_done and slot.current[0].members[0].id > failure.id
 
 
 def _condition(copy: Copy) -> tuple[ReplicaState, str | None]:
@@ -108,7 +108,7 @@ def _condition(copy: Copy) -> tuple[ReplicaState, str | None]:
     return "starting", "is paused" if "paused" in by_state else fault
 
 
-def _failure_text(record: DeploymentRecord, failure: Failure) -> str:
+def _failure_text(record: DeploymentRecord, failure: ReplicaFailure) -> str:
     text = f"{failure.replica} {failure.cause}"
     if record.fallback and replicas.is_stalled(record):
         return (

@@ -92,8 +92,9 @@ def _settle(state: FleetState, account: NodeAccount, listing: Listing) -> None:
         if there or under_way or (unstarted and placement.booked_change > seen):
             placement = health.found(state, placement)
             if runs and there and not under_way and placement.state == "reserved":
-                # An agent that has just started does not yet know what to check.
-                is_known = placement.booked_change <= seen or not spec_in(placement).life.ready
+                # An agent that has just started does not yet know what to check, or whose run it is.
+                life = spec_in(placement).life
+                is_known = placement.booked_change <= seen or not (life.ready or life.runner)
                 if is_known and own not in listing.unready:
                     lifecycle.confirm(state, placement)
             elif placement.booked_change > seen:

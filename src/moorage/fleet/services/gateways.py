@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from moorage.fleet import followers
+from moorage.fleet import gateway_reports
 from moorage.fleet.reports import GatewayReport
 from moorage.fleet.state import FleetState
 from moorage.fleet.workloads import lifecycle
@@ -28,8 +28,8 @@ from moorage.placement.node_account import NodeAccount
 def service(state: FleetState, key: Key) -> Service:
     in_flight: Counter[str] = Counter()
     healthy: dict[str, bool] = {}
-    for _, report in followers.of(state, key):
-        if report and followers.is_fresh(state, report):
+    for _, report in gateway_reports.of(state, key):
+        if report and gateway_reports.is_fresh(state, report):
             for sent in report.traffic:
                 in_flight[sent.worker] += sent.in_flight
                 healthy[sent.worker] = sent.healthy and healthy.get(sent.worker, True)
@@ -151,7 +151,9 @@ def shown(state: FleetState, gateway: Gateway) -> GatewayState:
 
 
 def _is_silent(state: FleetState, gateway: Gateway) -> bool:
-    return not followers.is_fresh(state, state.gateway_reports.get((gateway.tenant, gateway.name)))
+    return not gateway_reports.is_fresh(
+        state, state.gateway_reports.get((gateway.tenant, gateway.name))
+    )
 
 
 def blockers(state: FleetState, account: NodeAccount) -> Iterator[Blocker]:

@@ -4,7 +4,7 @@ One that was replaced is asked to stop when its replacement serves. One that is 
 while a gateway may have requests open on it, and its agent is not told to stop it until then.
 """
 
-from moorage.fleet import followers
+from moorage.fleet import gateway_reports
 from moorage.fleet.service_index import service_of
 from moorage.fleet.state import Controller, FleetState
 from moorage.fleet.workloads import lifecycle
@@ -40,7 +40,7 @@ class LeavingWorkers(Controller):
     def _follow_up(self, state: FleetState, worker: Placement) -> None:
         if worker.finishing:
             has_time = state.timing.clock() < (worker.stop_by or 0)
-            if not (has_time and followers.may_be_using(state, worker)):
+            if not (has_time and gateway_reports.may_be_using(state, worker)):
                 lifecycle.change(state, worker, "finished", finishing=False)
         elif worker.state != "stopping":
             lifecycle.hand_over(state, worker)

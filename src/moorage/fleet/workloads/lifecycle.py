@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import structs
 
-from moorage.fleet import followers
+from moorage.fleet import gateway_reports
 from moorage.fleet.service_index import service_of
 from moorage.fleet.state import FleetState
 from moorage.fleet.transaction import Transaction, best_placement, book
@@ -82,12 +82,12 @@ def hand_over(state: FleetState, original: Placement) -> None:
 
     Its requests have its grace. Under a drain, or with no grace, it runs until they have ended.
     """
+    if not replacement_is_serving(state, original):
+        return
     life = spec_in(original).life
     has_grace = life.grace is not None or life.runner
     waits = not has_grace or state.engine.account_of(original).is_held(original)
-    if replacement_is_serving(state, original) and not (
-        waits and followers.may_be_using(state, original)
-    ):
+    if not (waits and gateway_reports.may_be_using(state, original)):
         ask_to_stop(state, original, "replaced")
 
 
@@ -227,7 +227,7 @@ def ask_to_stop(state: FleetState, old: Placement, cause: str, **fields: Any) ->
     if old.state == "stopping":
         return old
     finishing = (
-        old.state == "running" and bool(state.gateways) and followers.may_be_using(state, old)
+        old.state == "running" and bool(state.gateways) and gateway_reports.may_be_using(state, old)
     )
     has_grace = finishing or spec_in(old).life.runner
     new = change(
@@ -345,7 +345,7 @@ def replacement_is_serving(state: FleetState, original: Placement) -> bool:
         return False
     if new.state != "running" or replacement_is_serving(state, new):
         return True
-    healthy = followers.found_healthy(state, service_of(new))
+    healthy = gateway_reports.found_healthy(state, service_of(new))
     return healthy is None or new.workload in healthy
 
 

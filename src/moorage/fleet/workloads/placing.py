@@ -9,6 +9,7 @@ from moorage.fleet.state import FleetState
 from moorage.fleet.tenants.quotas import usage_of
 from moorage.fleet.transaction import Transaction, best_placement, book
 from moorage.model import fields, limits, worker_metadata
+from moorage.model.deployments import REPLICA
 from moorage.model.errors import Conflict, InvalidInput, Refusal, Unplaceable
 from moorage.model.fields import quote
 from moorage.model.records import Placement
@@ -19,14 +20,14 @@ from moorage.placement.filters.trace import could_pass
 
 
 def place(state: FleetState, workload: Workload) -> Placement:
-    life = spec_of(workload).life
+    life = (spec := spec_of(workload)).life
     if placement := repeat_of(state, workload):
         if placement.state == "queued" and not life.wait:
             why = refusal(state, placement.request)  # this caller counts on getting a node
             raise Unplaceable(structs.replace(why, message=f"{why.message}; it stays queued"))
         return placement
     check_size(state, 1)
-    if life.service is not None or state.sharing.declared_tenants_only:
+    if life.service is not None or state.sharing.declared_tenants_only or REPLICA in spec.labels:
         check_new(state, workload)
     if placement := best_placement(state, workload):
         return book(state, placement, "placed")
@@ -61,6 +62,8 @@ def check_new(state: FleetState, workload: Workload) -> None:
     """These checks are not in `Workload`, so that a stored one always loads."""
     if spec_of(workload).life.service is not None:
         worker_metadata.check(workload.metadata)
+    if REPLICA in workload.labels:
+        raise InvalidInput("is set only by a deployment; remove it", ("labels", REPLICA))
     tenant = workload.tenant
     if state.sharing.declared_tenants_only and tenant and tenant not in state.engine.tenants:
         cause = f"there is no tenant {quote(tenant)}{fields.guess(tenant, state.engine.tenants)}"

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from moorage.model import tenant as tenants
-from moorage.model.programs import Runner
+from moorage.model.programs import RunMode
 from moorage.model.selectors import Selector
 from moorage.model.taints import Taint, Toleration, untolerated
 from moorage.model.workload import WorkloadSpec
@@ -178,7 +178,7 @@ class CanRun(NodeFilter, frozen=True):
 
     reason = "runner"
 
-    runner: Runner | None
+    runner: RunMode | None
     tenant: str | None  # of a process
 
     def passes(self, account: NodeAccount) -> bool:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from moorage.formats.bodies import LogAnswer, LogRequest
 from moorage.model.errors import Unavailable
 from moorage.model.programs import Log
+from moorage.model.records import Placement
 from moorage.server.leadership.feed import EventFeed
 
 ANSWER_SECONDS = 4
@@ -22,11 +23,9 @@ class LogRelay:
         self._unsent: dict[str, deque[LogRequest]] = {}  # by node
         self._awaited: dict[tuple[str, str], asyncio.Future[Log]] = {}  # by node and request
 
-    async def ask(self, node: str, placement: int, after: int | None) -> Log:
-        request, unsent = (
-            LogRequest(secrets.token_hex(8), placement, after),
-            self._unsent.setdefault(node, deque()),
-        )
+    async def ask(self, node: str, placement: Placement, after: int | None) -> Log:
+        request = LogRequest(secrets.token_hex(8), placement.id, placement.booked_at, after)
+        unsent = self._unsent.setdefault(node, deque())
         answer = self._awaited[node, request.id] = asyncio.Future[Log]()
         unsent.append(request)
         self._feed.wake((LogRelay, node))

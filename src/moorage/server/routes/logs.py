@@ -16,7 +16,7 @@ async def logs(call: Call) -> Log:
         return Log("", 0, found.state == "ended")
     if (account := state.engine.accounts.get(found.node)) is None or not account.machine.runner:
         raise Conflict(f"{quote(found.workload)} has no log: only an agent with --run keeps one")
-    log = await call.leader.logs.ask(account.name, found.id, call.query.get("after"))
+    log = await call.leader.logs.ask(account.name, found, call.query.get("after"))
     return Log(log.text, log.next, log.is_over and found.state == "ended")
 
 
