@@ -78,7 +78,9 @@ def test_no_request_fails_through_an_update_a_bad_one_a_drain_and_a_stop(rig, ap
         assert "d-0 exited with 1; revision 2 goes on" in " ".join(
             moorage("deployment", "show", "d").out.split()
         )
-        assert moorage("deployment", "rollback", "d", "--wait").status == 0
+        assert moorage("workload", "logs", "d-0", "--failed").out == "no such model\n"
+        back = moorage("deployment", "rollback", "d", "--wait")
+        assert (back.status, back.out.splitlines()[0]) == (0, "returning to revision 2")
         (serving,) = (
             r.placements[0] for r in rig.admin.deployment("d").replicas if r.state == "ready"
         )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage import Fleet, Node, Workload
+from moorage import Conflict, Fleet, Node, Workload
 from moorage.agent import runtime
 from moorage.agent.commands import CommandFailed
 from moorage.agent.launchers import Processes
@@ -48,3 +48,15 @@ def test_a_missing_program_is_named_without_the_values_of_env(started):
     (job,) = placed(Workload("job", command="${KEY}/x", env={"KEY": "s3cret"}))
     with pytest.raises(CommandFailed, match=r"no program '\$\{KEY\}/x'"):
         started().act("start", job, None)
+
+
+def test_a_misspelt_variable_fails_the_start(started):
+    (job,) = placed(Workload("job", command="true ${MOORAGE_PROT}"))
+    with pytest.raises(CommandFailed, match=r"no variable MOORAGE_PROT.*MOORAGE_PORT"):
+        started().act("start", job, None)
+
+
+def test_one_folder_has_one_agent(started):
+    started().lock()
+    with pytest.raises(Conflict, match="in use by another agent"):
+        started().lock()

@@ -110,3 +110,10 @@ def test_a_node_and_its_replicas_are_changed_by_one_file():
 def test_a_tenant_is_not_pruned_from_under_its_deployment(fleet):
     with pytest.raises(Conflict, match="has the deployment 'd'"):
         fleet.apply(tenants=[Tenant("lab")], prune=True)
+
+
+@pytest.mark.parametrize("value", ["*s3cret", "!s3cret"])
+def test_a_value_of_env_that_yaml_misreads_is_not_shown(file, value):
+    with pytest.raises(InvalidInput, match="put it in quotes") as raised:
+        read_applied(file("all.yaml", FILE.replace("s3cret", f"{value} ")))
+    assert "s3cret" not in str(raised.value).partition("all.yaml")[2]

@@ -287,7 +287,10 @@ def test_a_workload_that_stops_passing_its_check_fails_in_time(clock):
     ]  # fmt: skip
     beat(unready={handle: "answers 500"})
     clock.now += 60
-    assert (beat().state, beat().fault) == ("stopping", "was not ready within 60s: answers 500")
+    assert (beat().state, beat().fault) == (
+        "stopping",
+        "failed its ready check for 60s: answers 500",
+    )
     ended = beat(workloads=[], exits={handle: Exit(0, ("\x1b[31mred\x07",))})
     assert (ended.cause, ended.exit.last_lines) == ("failed", ("red\\x07",))
 
@@ -370,3 +373,17 @@ def test_what_could_not_be_stored_or_queued_is_refused(fleet):
     many = [Deployment(f"d{n}", workload={}, replicas=0, tenant="t") for n in range(1_001)]
     with pytest.raises(InvalidInput, match="limited to 1,000 deployments"):
         fleet.apply(deployments=many)
+
+
+def test_a_drain_that_a_replica_blocks_shows_in_its_deployment(fleet):
+    apply(fleet, 3, cpu=4), settle(fleet), fleet.drain("a")
+    assert fleet.deployment("d").cause.startswith(
+        "d-0 must leave a, and has nowhere to go: needs 4"
+    )
+
+
+def test_an_update_leaves_the_replicas_apart(clock):
+    fleet = Fleet([Node(name, cpu=4) for name in "ab"], clock=clock, strategy="tight")
+    for version in range(4):
+        apply(fleet, version=version), settle(fleet)
+        assert sorted(placement.node for placement in fleet.placements()) == ["a", "b"]

@@ -7,6 +7,7 @@ import socket
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
@@ -147,6 +148,10 @@ def _expanded(
     """Its command and its variables. `${NAME}` stands for a variable, if there is such a one."""
 
     def expand(text: str, known: Mapping[str, str]) -> str:
+        for name in _REFERENCE.findall(text):
+            if name.startswith("MOORAGE_") and name not in known:
+                (close,) = get_close_matches(name, ours, n=1, cutoff=0)
+                raise CommandFailed(f"failed: there is no variable {name}; the nearest is {close}")
         return _REFERENCE.sub(lambda found: known.get(found[1], found[0]), text)
 
     life, ours = spec_in(placement).life, environment(placement, gpu_uuids)

@@ -4,6 +4,7 @@ All that it knows is in the workloads' folders, so the agent may be killed at an
 """
 
 import errno
+import fcntl
 import json
 import os
 import secrets
@@ -23,7 +24,7 @@ from moorage.agent.commands import CommandFailed, grace_left
 from moorage.agent.launchers import Launch, Processes
 from moorage.agent.run_folder import RunFolder
 from moorage.fleet.nodes.heartbeats import handle
-from moorage.model.errors import InvalidInput
+from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.programs import Exit, Log
 from moorage.model.records import Placement, spec_in
 from moorage.placement.ports import ports_of
@@ -49,6 +50,13 @@ class Runtime:
                 os.mkfifo(folder / "exits", 0o600)
         except OSError as error:
             raise InvalidInput(f"{folder}: {error.strerror}; check --state") from None
+
+    def lock(self) -> None:
+        """For as long as this process lives. Two agents would each start what is assigned."""
+        try:
+            fcntl.flock(os.open(self._folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Conflict(f"{self._folder} is in use by another agent; stop that first") from None
 
     def watch(self) -> None:
         """Each supervisor writes a line here as it ends."""

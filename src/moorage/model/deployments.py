@@ -27,7 +27,7 @@ from moorage.model.workload import (
 DEPLOYMENT, REPLICA, REVISION = "moorage/deployment", "moorage/replica", "moorage/revision"
 QUIET = 180  # seconds
 
-ReplicaState = Literal["missing", "queued", "starting", "ready", "stopping", "lost"]
+ReplicaState = Literal["missing", "queued", "starting", "ready", "unready", "stopping", "lost"]
 Progress = Literal["ready", "starting", "updating", "waiting", "failing", "stalled"]
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")

@@ -161,6 +161,7 @@ def agent(
         uuids = gpus.uuids()
         launcher = Processes(uuids) if runner == "process" else Containers(uuids, _engine(engine))
         runtime = Runtime(folder / f"{name}.workloads", launcher, allow_tenant or ())
+        runtime.lock()
     running = Agent(
         node,
         machine,

@@ -1,5 +1,6 @@
 """`moorage deployment`."""
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -77,11 +78,10 @@ def show(
         display.print_table(
             ["replica", ">revision", "state", "where", "workload"], map(_row, shown), hidden
         )
-    for failure in found.failures[: None if everything else 3]:
+    for failure in progress.latest_first(found)[: None if everything else 3]:
         display.say()
-        retry = (
-            "" if found.state == "stalled" else f"; next start {remote.moment(failure.retry_at)}"
-        )
+        waits = found.state != "stalled" and failure.retry_at > time.time()
+        retry = f"; next start {remote.moment(failure.retry_at)}" * waits
         display.say(f"{failure.replica} {failure.cause}, on {failure.node}{retry}")
         for line in failure.last_lines:
             print(f"  | {line}")
@@ -98,7 +98,8 @@ def _row(replica: Replica) -> list[str]:
         f"{p.node}{port}" for p, port in zip(members, ports, strict=True) if p.node
     )
     state = f"{replica.state} ({replica.cause})" if replica.cause else replica.state
-    workload = "".join(first.gang or first.workload for first in members[:1])
+    workload = "".join(first.workload for first in members[:1])
+    workload += f" and {len(members) - 1} more" * (len(members) > 1)
     return [replica.name, str(replica.revision), state, "\n".join(where), workload]
 
 
@@ -159,7 +160,10 @@ def _replacing(verb: str) -> Callable[..., None]:
         as_json: options.AsJson = False,
     ) -> None:
         def act(client: "Client", name: str, tenant: str | None) -> Any:
-            return getattr(client, verb)(name, tenant=tenant)
+            found = getattr(client, verb)(name, tenant=tenant)
+            if verb == "rollback" and not as_json:
+                display.say(f"returning to revision {found.revision}")
+            return found
 
         _change(act, name, tenant, waiting.seconds(wait, timeout), as_json)
 

@@ -8,7 +8,7 @@ from typer import Option
 
 from moorage.cli import display
 from moorage.fleet.deployments.replicas import MOST_FAILED_STARTS
-from moorage.model.deployments import DeploymentState
+from moorage.model.deployments import DeploymentState, ReplicaFailure
 from moorage.model.workload import Key
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ def headline(found: DeploymentState) -> str:
     return f"{display.full_name(found.tenant, found.name)} is {found.state}: {counts}{cause}"
 
 
+def latest_first(found: DeploymentState) -> list[ReplicaFailure]:
+    return sorted(found.failures, key=lambda failure: (failure.at, failure.id), reverse=True)
+
+
 def wait_until_ready(
     client: "Client", keys: Sequence[Key], seconds: float, as_json: bool
 ) -> list[DeploymentState]:
@@ -43,7 +47,7 @@ def wait_until_ready(
             if found.state in ("ready", "stalled") or keeps_failing or time.monotonic() >= end:
                 break
             time.sleep(POLL_SECONDS)
-        for failure in found.failures[:1] if found.state != "ready" else ():
+        for failure in latest_first(found)[:1] if found.state != "ready" else ():
             for line in failure.last_lines:
                 console.print(f"  | {line}", soft_wrap=True)
         outcomes.append(found)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from moorage.cli import remote
 from moorage.model.deployments import REPLICA
 from moorage.model.errors import NotFound, Superseded
+from moorage.model.fields import quote
 from moorage.model.programs import printable
 from moorage.model.records import Placement
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from moorage.client import Client
 
 POLL_SECONDS = 0.3
+FAILURES = {"failed", "completed"}  # a replica is not meant to end
 
 
 def logs(
@@ -24,16 +26,22 @@ def logs(
     everything: Annotated[
         bool, Option("--all", help="All that is kept, not only the end.")
     ] = False,
+    failed: Annotated[
+        bool, Option("--failed", help="Of the copy of that replica that failed last.")
+    ] = False,
     tenant: remote.TenantName = None,
 ) -> None:
     """Print a workload's output. Control codes are spelled out."""
     name, tenant = remote.split_name(name, tenant)
     with remote.client() as client:
-        found, after = named(client, name, tenant), 0 if everything else None
+        found = (_last_failed if failed else named)(client, name, tenant)
+        after = 0 if everything else None
         while True:
             try:
                 log = client.logs(found.workload, tenant=tenant, id=found.id, after=after)
             except Superseded:  # it has ended, and another has its name
+                if failed:
+                    raise
                 return
             print("\n".join(map(printable, re.split(r"\r\n?|\n", log.text))), end="", flush=True)
             if log.is_over or not (follow or (everything and log.text)):
@@ -52,6 +60,13 @@ def named(client: "Client", name: str, tenant: str | None) -> Placement:
             raise
         return copies[-1]
     return ((REPLICA in found.request.labels and _copies(client, name, tenant)[-1:]) or [found])[0]
+
+
+def _last_failed(client: "Client", name: str, tenant: str | None) -> Placement:
+    copies = _copies(client, name, tenant)
+    if not (failed := [own for own in copies if (own.stop_cause or own.cause) in FAILURES]):
+        raise NotFound(f"no copy of the replica {quote(name)} is known to have failed")
+    return max(failed, key=lambda placement: placement.id)
 
 
 def _copies(client: "Client", name: str, tenant: str | None) -> list[Placement]:

@@ -28,7 +28,9 @@ def members_of(revision: Revision, slot: str) -> list[Workload]:
     """Under their steady names. A gang's member `worker` is `llama-0-worker`."""
     own = declared(revision.deployment)
     template, labels = own.template, {DEPLOYMENT: own.name, REPLICA: slot}
-    peers = [Requirement(DEPLOYMENT, "in", (own.name,))]
+    # Of its own revision, since the others are on their way out.
+    number = str(revision.number)
+    peers = [Requirement(DEPLOYMENT, "in", (own.name,)), Requirement(REVISION, "in", (number,))]
     peers += [Requirement(REPLICA, "notin", (slot,))] if template.is_gang else []
     apart = (SoftSpread(shared(Selector.of(peers)), None, 1),)
     members = []
@@ -37,7 +39,7 @@ def members_of(revision: Revision, slot: str) -> list[Workload]:
         ready = own.ready if spec.life.has_port else Ready(None, own.ready.within)
         spec = structs.replace(
             spec,
-            labels=FrozenMap(spec.labels | labels | {REVISION: str(revision.number)}),
+            labels=FrozenMap(spec.labels | labels | {REVISION: number}),
             soft_spread=spec.soft_spread or apart,
             life=shared(structs.replace(spec.life, movable=True, ready=ready)),
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from moorage.fleet.deployments import replicas
 from moorage.fleet.deployments.replicas import Copy, Slot
+from moorage.fleet.drain import replacements
 from moorage.fleet.queue.controller import Queue
 from moorage.fleet.queue.reasons import Reasons
 from moorage.fleet.state import FleetState
@@ -38,6 +39,7 @@ def shown(
             *slot.current,
         ):
             condition, cause = _condition(copy)
+            cause = cause or _blocked_drain(state, copy.members[0])
             yield Replica(
                 name=slot.name,
                 revision=copy.revision,
@@ -58,14 +60,18 @@ def shown(
     rows = tuple(row for slot in (*slots, *surplus) for row in described(slot))
     blocked = next((slot for slot in slots if slot.current and slot.current[0].is_queued), None)
     condition: Progress
+    cause: str | None
     if latest := max(failures, key=lambda f: (f.revision == record.revision, f.at), default=None):
         condition, cause = "stalled" if is_stalled else "failing", _failure_text(record, latest)
     elif is_stalled:
         condition, cause = "stalled", "its new replicas did not start; roll back, or restart"
     elif blocked:
         condition, cause = "waiting", _queue_text(record, blocked, why_queued(blocked.current[0]))
+    elif unready := next((row for row in rows if row.state == "unready"), None):
+        condition, cause = "failing", f"{unready.name} {unready.cause}"
     elif all(slot.is_done for slot in slots):
-        condition, cause = "ready", None
+        causes = (f"{row.name} {row.cause}" for row in rows if row.state == "ready" and row.cause)
+        condition, cause = "ready", next(causes, None)
     else:
         condition = "updating" if record.fallback or any(slot.old for slot in slots) else "starting"
         causes = (
@@ -92,6 +98,12 @@ def _has_recovered(slot: Slot, failure: ReplicaFailure) -> bool:
     return slot.is_done and slot.current[0].members[0].id > failure.id
 
 
+def _blocked_drain(state: FleetState, first: Placement) -> str | None:
+    is_held = first.node is not None and state.engine.account_of(first).is_held(first)
+    why = is_held and replacements.is_wanted(first) and replacements.why_none(state, first)
+    return f"must leave {first.node}, and has nowhere to go: {why}" if why else None
+
+
 def _condition(copy: Copy) -> tuple[ReplicaState, str | None]:
     if copy.is_queued:
         return "queued", None
@@ -101,6 +113,8 @@ def _condition(copy: Copy) -> tuple[ReplicaState, str | None]:
     if "lost" in by_state:
         return "lost", f"{by_state['lost'].node} is down"
     fault = next((member.fault for member in copy.members if member.fault), None)
+    if copy.is_running and any(member.ready_by for member in copy.members):
+        return "unready", fault
     if copy.is_serving:
         return "ready", fault
     if copy.is_running:

@@ -263,7 +263,8 @@ def expire(state: FleetState, old: Placement, now: float) -> None:
     account, ready = state.engine.account_of(old), spec_in(old).life.ready
     if ready and old.ready_by is not None and old.ready_by <= now:
         why = f": {old.fault}" if old.fault else ""
-        ask_to_stop(state, old, "failed", fault=f"was not ready within {ready.within:g}s{why}")
+        what = "failed its ready check for" if old.state == "running" else "was not ready within"
+        ask_to_stop(state, old, "failed", fault=f"{what} {ready.within:g}s{why}")
     elif old.expires_at is None or old.expires_at > now:
         life = spec_in(old).life
         stop_by = (old.deadline or now) + (life.grace or 0)

@@ -102,10 +102,14 @@ class _Builder:
 
     def _value(self, event: Any, keys: tuple[str, ...], depth: int) -> Any:
         """`keys` are the one or two that lead here."""
+        is_secret = keys[-2:-1] == ("env",)
         if isinstance(event, yaml.AliasEvent):
+            if is_secret and event.anchor not in self._anchors:
+                raise self._error(event, "the value is read as a YAML alias; put it in quotes")
             return self._alias(event)
         if event.tag not in _PLAIN_TAGS:
-            raise self._error(event, f"{quote(event.tag)} is read as a YAML tag; put it in quotes")
+            what = "the value" if is_secret else quote(event.tag)
+            raise self._error(event, f"{what} is read as a YAML tag; put it in quotes")
         if depth > MAX_DEPTH:
             raise self._error(event, f"nested deeper than the limit of {MAX_DEPTH}")
         before = self._written + self._aliased
