@@ -39,6 +39,8 @@ def main():
         ["clients"],
         ["dashboard"],
         *(["kube", case] for case in ("speed", "soft", "claims", "volumes", "preempt", "gangs")),
+        *(["deployments", case] for case in ("churn", "recovery", "idle")),
+        ["autoscaling", given.mooncake],
         ["scale"],
         ["failover"],
         ["streams"],
