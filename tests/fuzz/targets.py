@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
+import msgspec
+
 from moorage import InvalidInput, Node, Workload
 from moorage.formats import read_fleet, read_workloads, wire
 from moorage.formats.slurm import hostlists, slurm_nodes
@@ -13,6 +15,8 @@ from moorage.formats.text.document import FileWarning
 from moorage.gateway.body import prompts
 from moorage.gateway.http.replies import ReplyReader
 from moorage.gateway.http.requests import Request, RequestReader
+from moorage.gateway.keys import rewriting
+from moorage.gateway.usage.reply_usage import ReplyUsage
 from moorage.model import life, quantities, selectors
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -165,3 +169,26 @@ def reply(data):
             whole.head(b"", chunked=is_chunked) + whole.take(chunked=is_chunked)
         )
         assert (again.is_complete, again.status, relayed) == (True, whole.status, content)
+
+
+@target(
+    b'\x30data: {"choices":[{"text":"a"}]}\n\n'
+    b'data: {"choices":[],"usage":{"prompt_tokens":5,"completion_tokens":1}}\n\ndata: [DONE]\n\n',
+    b'\x09{"usage": {"input_tokens": 3, "input_tokens_details": {"cached_tokens": 2}}}',
+    b'\x00{"stream": true, "stream_options": {"a": 1}, "kv_transfer_params": {}}',
+)
+def usage(data):
+    """A reply loses nothing but usage, however it is cut. A request that is rewritten stays JSON."""
+    cut, data = sum(data[:1]), data[1:]
+    reader, relayed = ReplyUsage(), b""
+    for part, is_last in ((data[:cut], False), (data[cut:], True)):
+        reader.read(part)
+        relayed += reader.without_usage_chunk(part, is_last=is_last)
+    assert relayed == data or b'"usage"' in data
+    assert 0 <= reader.tokens_cached <= reader.tokens_in
+    sent = Request(b"POST", b"/v1/completions", b"", {}, True, False, data)
+    with suppress(*prompts.UNREADABLE):
+        rewriting.rewrite(sent, "acme")
+    assert sent.body == data or "kv_transfer_params" not in msgspec.json.decode(
+        sent.body, type=dict[str, msgspec.Raw]
+    )

@@ -25,6 +25,8 @@ from moorage.gateway.upstream import retries, stored_responses
 from moorage.gateway.upstream.attempt import Attempt, Sink
 from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.retries import Failure, RetryState
+from moorage.gateway.usage.meter import Meter
+from moorage.gateway.usage.records import End
 from moorage.routing import Unroutable
 from moorage.routing.permit import RequestOutcome
 
@@ -53,6 +55,7 @@ class Exchange:
     _pin: str | None = None
     _is_stored_response = False
     _owner_lookup: asyncio.Task[None] | None = None
+    _meter: Meter | None = None  # with a named key, or a usage log
     _queued_for = 0.0
     _hold = 0.0  # for how long it may wait for a deployment's worker to start
 
@@ -69,10 +72,14 @@ class Exchange:
             self._model, self._hashes = prompts.model_and_blocks(body, proxy.settings.block_bytes)
         elif policy == "device-aware":
             self._model, self._hashes = prompts.model_and_images(body)
-        elif proxy.backends.have_models:
+        elif proxy.backends.have_models or request.key or proxy.usage_log:
             self._model = prompts.model(body)
         if not body and request.target.startswith(_ONE_MODEL):
             self._model = unquote(request.path.removeprefix(_ONE_MODEL))
+        if (key := request.key) or proxy.usage_log:
+            self._meter = Meter(request, self._model)
+            if key and (refusal := self._meter.admit(key, proxy.recent_use[key.name])):
+                return self._reply_locally(refusal)
         if headers.WORKER in request.consumed:
             self._pin = unquote(request.consumed[headers.WORKER].decode(errors="replace"))
             # A service's workers come and go, so there the answer is a 503 and not a 404.
@@ -80,7 +87,7 @@ class Exchange:
                 return self._reject(404, "worker_not_found", "no worker has that name")
         if request.target.startswith(stored_responses.PATH):
             self._is_stored_response = True
-            if self._pin is None and (response_id := stored_responses.needed_id(request)):
+            if (self._pin is None or key) and (response_id := stored_responses.needed_id(request)):
                 self._owner_lookup = asyncio.create_task(self._route_to_owner(response_id))
                 return None
         return None if self.try_dispatch() else self._enqueue()
@@ -89,12 +96,13 @@ class Exchange:
         """If no owner serves the model, any worker will do: it gives the engine's own error."""
         owner = await self._proxy.stored_responses.owner(response_id, self._request)
         self._owner_lookup = None
-        if owner is not None:
+        if owner is None and self._request.key:
+            return self._reject(404, "response_not_found", "this key has no response with that id")
+        if owner is not None and self._pin is None:
             models = owner.target.worker.models
             if self._model is None or not models or self._model in models:
                 self._pin = owner.name
-        if not self.try_dispatch():
-            self._enqueue()
+        return None if self.try_dispatch() else self._enqueue()
 
     def try_dispatch(self) -> bool:
         """Start an attempt, or answer with an error. False if the request must wait for room."""
@@ -180,8 +188,12 @@ class Exchange:
             lines += retries.DO_NOT_RETRY
         inspect = None
         if self._is_stored_response and reply.status == 200:
-            inspect = self._proxy.stored_responses.id_scanner(attempt.backend.name)
-        return Sink(client.write, reply.head(lines, is_chunked), is_chunked, inspect)
+            inspect = self._proxy.stored_responses.id_scanner(attempt.backend.name, request)
+        relay = None
+        if self._meter is not None:
+            lines += b"x-moorage-request-id: %b\r\n" % self._meter.id.encode()
+            relay = self._meter.relay
+        return Sink(client.write, reply.head(lines, is_chunked), is_chunked, inspect, relay)
 
     def on_complete(self, attempt: Attempt, outcome: RequestOutcome) -> None:
         self.attempt = None
@@ -286,9 +298,13 @@ class Exchange:
             self.attempt.close(outcome)
         self._owner_lookup = self.attempt = None
 
-    def _finish(self, status: int, backend: Backend | None, end: str) -> None:
-        """Every ending passes here. `end` goes in the access log."""
+    def _finish(self, status: int, backend: Backend | None, end: End) -> None:
+        """Every ending passes here."""
         proxy = self._proxy
+        if self._meter is not None:
+            record = self._meter.finish(status, backend.name if backend else None, end)
+            if proxy.usage_log:
+                proxy.usage_log.add(record)
         if proxy.queue.lane_of:
             proxy.queue.remove(self)
             proxy.queue.dispatch()

@@ -91,7 +91,8 @@ async def _models(proxy: Proxy, request: Request) -> LocalReply:
         }
     statuses = {status for status, _ in results}
     if merged or 200 in statuses:
-        return local_replies.json({"object": "list", "data": list(merged.values())})
+        shown = [own for id, own in merged.items() if not request.key or request.key.may_use(id)]
+        return local_replies.json({"object": "list", "data": shown})
     if statuses & {401, 403}:
         return local_replies.error(401, "invalid_api_key", "the workers refused the key")
     if not results:

@@ -33,6 +33,9 @@ class _GatewayCollector(Collector):
         yield local_errors
         yield CounterMetricFamily(f"{_NAME}retries", "Attempts after the first.", proxy.retries)
         yield CounterMetricFamily(f"{_NAME}retries_denied", "By the budget.", proxy.retries_denied)
+        if proxy.usage_log:
+            dropped = proxy.usage_log.dropped
+            yield CounterMetricFamily(f"{_NAME}usage_dropped", "Records never written.", dropped)
         if proxy.settings.service:
             yield GaugeMetricFamily(
                 f"{_NAME}following",

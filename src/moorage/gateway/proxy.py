@@ -1,7 +1,7 @@
 """What all of a gateway's connections share."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Protocol
@@ -9,16 +9,19 @@ from typing import Protocol
 import structlog
 
 from moorage import listening
-from moorage.gateway.api_keys import ApiKeys
-from moorage.gateway.http import local_replies
+from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.requests import Request
+from moorage.gateway.keys.key_file import ApiKeys
+from moorage.gateway.keys.limits import RecentUse
+from moorage.gateway.keys.named import NamedKey
 from moorage.gateway.queue import RequestQueue
 from moorage.gateway.settings import TICK, Settings
 from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.backend_set import BackendSet
 from moorage.gateway.upstream.retries import Failure
 from moorage.gateway.upstream.stored_responses import StoredResponses
+from moorage.gateway.usage.records import UsageLog
 from moorage.routing import Router
 
 PUBLIC_PATHS = (b"/-/healthz", b"/-/readyz")  # these need no key
@@ -44,6 +47,8 @@ class Proxy:
         self.backends = BackendSet(settings, self.router, trust, self.queue.dispatch)
         self.stored_responses = StoredResponses(self.backends, self.router)
         self.keys: ApiKeys | None = None
+        self.recent_use: dict[str, RecentUse] = defaultdict(RecentUse)  # by a key's name
+        self.usage_log = settings.usage_log and UsageLog(settings.usage_log)
         self.connections: set[OpenConnection] = set()
         self.local_errors: Counter[int] = Counter()
         self.retries = self.retries_denied = 0
@@ -53,8 +58,10 @@ class Proxy:
         self._logged_this_tick: set[str] = set()  # workers' names
 
     def admit(self, request: Request) -> LocalReply | None:
-        if self.keys is None or self.keys.admit(request) or request.path in PUBLIC_PATHS:
+        if self.keys is None or request.path in PUBLIC_PATHS:
             return None
+        if self.keys.admit(request):
+            return _forbidden(request, request.key) if request.key else None
         if request.is_preflight():  # a browser sends no key with it, and the worker answers it
             request.is_anonymous = True
             return None
@@ -79,6 +86,11 @@ class Proxy:
                 connection.tick()
             self.backends.tick(self.in_flight())
             self.queue.dispatch()  # an inhibition may have run out
+            self.flush_usage()
+
+    def flush_usage(self) -> None:
+        if self.usage_log:
+            self.usage_log.flush()
 
     # Metrics and logs
 
@@ -124,3 +136,11 @@ class Proxy:
             end=end,
             seconds=round(monotonic() - arrived, 6),
         )
+
+
+def _forbidden(request: Request, key: NamedKey) -> LocalReply | None:
+    if not key.may_reach(request.method, request.path):
+        return local_replies.error(403, "forbidden", "this key is only for inference")
+    if headers.WORKER in request.consumed and not key.pin:
+        return local_replies.error(403, "forbidden", "this key may not choose a worker")
+    return None

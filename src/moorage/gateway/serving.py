@@ -15,11 +15,11 @@ import structlog
 import uvloop
 
 from moorage import listening
-from moorage.gateway.api_keys import ApiKeys
 from moorage.gateway.connection import ClientConnection
 from moorage.gateway.discovery import file_watcher, instance_id, service_watcher
 from moorage.gateway.discovery.service_watcher import ServiceWatcher
 from moorage.gateway.http import sockets
+from moorage.gateway.keys.key_file import ApiKeys
 from moorage.gateway.proxy import Proxy
 from moorage.gateway.settings import Settings
 from moorage.gateway.upstream import targets
@@ -97,6 +97,7 @@ async def _run(
     signals.clear()
     server.close()
     await _drain_connections(proxy, signals)
+    proxy.flush_usage()
     for task in tasks:
         task.cancel()
         with suppress(asyncio.CancelledError):

@@ -31,6 +31,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     cache_tokens: int = 500_000
 
     keys: Path | None = None
+    usage_log: Path | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
     worker_ca: str | None = None
@@ -77,6 +78,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "worker": tuple,
     "workers_file": Path,
     "keys": Path,
+    "usage_log": Path,
     "cap": _whole(1),
     "cache_tokens": _whole(0),
     "health_path": _health_path,

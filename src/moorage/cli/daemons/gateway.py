@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from moorage.cli import display, options, remote
+from moorage.cli import display, gateway_usage, options, remote
 from moorage.gateway.settings import Settings
 from moorage.gateway.settings import settings as read_settings
 from moorage.model.errors import InvalidInput
@@ -53,6 +53,9 @@ def gateway(
         int | None, _option("N", "CPU workers to an accelerator.", _DEFAULT.ratio)
     ] = None,
     keys: Annotated[Path | None, _option("FILE", "Clients' keys, one on a line; reloaded.")] = None,
+    usage_log: Annotated[
+        Path | None, _option("FILE", "Add a record of each request's tokens.")
+    ] = None,
     tls_cert: Annotated[str | None, _option("FILE", "A PEM certificate chain.")] = None,
     tls_key: Annotated[str | None, _option("FILE", "Its private key.")] = None,
     worker_ca: Annotated[str | None, _option("FILE", "A PEM file to trust for workers.")] = None,
@@ -125,6 +128,9 @@ def _split_services(given: list[str], tenant: str | None) -> dict[str, object]:
             ("--service",),
         )
     return {"service": names} if tenants[0] is None else {"service": names, "tenant": tenants[0]}
+
+
+app.command("usage")(gateway_usage.usage)
 
 
 @app.command("list")

@@ -1,4 +1,4 @@
-"""What routing reads from a request's body. The body itself is never changed."""
+"""What routing reads from a request's body."""
 
 import json
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from moorage.gateway.body import forms, prompt_text
 BYTES_PER_TOKEN = 4
 MAX_PROMPT = 4 * 2**20  # bytes that are hashed, which is about a million tokens
 MAX_OBJECTS = 200_000  # in a body that is decoded, where each takes over 200 bytes
+MAX_UNDECODED = 16 * 2**10
 
 T = TypeVar("T")
 
@@ -56,6 +57,16 @@ def model_and_images(body: bytes) -> tuple[str | None, list[int]]:
         return name, [hash((name, image)) for image in islice(images, prompt_text.MAX_FILES)]
     except UNREADABLE:
         return model(body), []
+
+
+def estimate_tokens(body: bytes) -> int:
+    """A short body is not decoded. In a long one, a file counts as a few bytes."""
+    if len(body) > MAX_UNDECODED:
+        try:
+            body = prompt_text.text(read_json(_request, body))
+        except UNREADABLE:
+            body = b"" if forms.boundary(body) else body
+    return len(body) // BYTES_PER_TOKEN
 
 
 def _name(value: object) -> str | None:

@@ -43,6 +43,7 @@ class LocalReply(NamedTuple):
 
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     503: "overloaded_error",
@@ -71,6 +72,12 @@ def error(status: int, code: str, message: str, lines: bytes = b"") -> LocalRepl
     anthropic = {"type": "error", "error": {"type": kind, "message": message}}
     return json(openai, status)._replace(
         lines=_LINES.get(status, b"") + lines, anthropic_body=msgspec.json.encode(anthropic)
+    )
+
+
+def rate_limited(message: str, seconds: int) -> LocalReply:
+    return error(429, "rate_limit_exceeded", message)._replace(
+        lines=b"retry-after: %d\r\n" % seconds
     )
 
 

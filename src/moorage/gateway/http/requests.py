@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
+from moorage.gateway.keys.named import NamedKey
 
 SESSION = b"x-moorage-session"
 _CREDENTIALS = (b"authorization", b"x-api-key")
@@ -30,6 +31,7 @@ class Request(Struct, gc=False):
     is_http10: bool  # HTTP/1.0, which has no chunks
     body: bytes = b""
     is_anonymous: bool = False  # admitted with no key, so the worker's key is not added to it
+    key: NamedKey | None = None
 
     @property
     def path(self) -> bytes:

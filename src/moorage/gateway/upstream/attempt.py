@@ -31,13 +31,14 @@ _SILENT = "was silent for too long"
 class Sink(Struct, gc=False):
     """Where a reply goes. `head` is written together with the first part of the body.
 
-    `inspect` is shown each part of the body until it returns True.
+    `inspect` is shown each part of the body until it returns True. `relay` may change the parts.
     """
 
     write: Callable[[bytes], None]
     head: bytes
     is_chunked: bool
     inspect: Callable[[bytes], bool] | None
+    relay: Callable[[ReplyReader], None] | None
 
 
 class AttemptListener(Protocol):
@@ -142,6 +143,8 @@ class Attempt:
             self.backend.stats.first_byte(monotonic() - self._sent_at)
         if sink.inspect is not None and sink.inspect(b"".join(reply.parts)):
             sink.inspect = None
+        if sink.relay is not None:
+            sink.relay(reply)
         sink.write(head + reply.take(sink.is_chunked))
         if reply.is_complete:
             self._complete()

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from moorage.gateway.body import prompts
-from moorage.gateway.http import local_replies
+from moorage.gateway.http import inference_routes, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.requests import Request
 from moorage.gateway.upstream.backend import Backend
@@ -37,11 +37,6 @@ OUTCOMES: dict[int, RequestOutcome] = {
 JUST_CLOSED_SECONDS = 0.5
 
 _IDEMPOTENT = {b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE", b"TRACE"}
-_ANYWHERE = b"""chat/completions completions completion embeddings embedding embed generate
-    generate_stream infill rerank reranking pooling tokenize detokenize""".split()
-_UNDER_V1 = b"""responses messages messages/count_tokens score classify moderations
-    audio/transcriptions audio/translations audio/speech""".split()  # too generic without /v1/
-_INFERENCE = {b"/" + r for r in _ANYWHERE} | {b"/v1/" + r for r in (*_ANYWHERE, *_UNDER_V1)}
 
 
 class Failure(Struct, frozen=True):
@@ -98,8 +93,8 @@ _decode_options = msgspec.json.Decoder(_Options).decode
 
 
 def is_retry_safe(request: Request) -> bool:
-    return request.method in _IDEMPOTENT or (
-        request.method == b"POST" and request.path in _INFERENCE
+    return request.method in _IDEMPOTENT or inference_routes.is_inference(
+        request.method, request.path
     )
 
 

@@ -1,0 +1,1 @@
+"""The tokens that each request has used."""

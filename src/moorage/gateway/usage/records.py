@@ -1,0 +1,90 @@
+"""Usage records, and the file that has one on each line."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import structlog
+from msgspec import Meta, Struct
+
+from moorage.formats.text.document import file_error, file_warning
+
+MAX_UNWRITTEN = 64 * 2**20  # bytes that are kept while the file cannot be written
+MAX_LINE = 2**16
+
+End = Literal["whole", "broken", "refused", "cancelled"]
+
+log = structlog.get_logger()
+
+
+class UsageRecord(Struct, gc=False):
+    """Of one request, which arrived at `time`. `tokens_in` includes `tokens_cached`."""
+
+    time: Annotated[datetime, Meta(tz=True)]
+    id: str
+    key: str | None
+    model: str | None
+    worker: str | None
+    status: int | None
+    end: End
+    tokens_in: int
+    tokens_cached: int
+    tokens_out: int
+    estimated: bool
+    first_byte_seconds: float | None
+    seconds: float
+
+
+_encode_into = msgspec.json.Encoder().encode_into
+_decode = msgspec.json.Decoder(UsageRecord).decode
+
+
+class UsageLog:
+    """The file is opened for each `flush`, so it can be rotated by moving it away."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._unwritten, self._is_failing = path, bytearray(), False
+        self.dropped = 0
+        try:
+            with path.open("a+b") as file:
+                file.seek(max(file.tell() - 1, 0))
+                if file.read(1).strip(b"\n"):  # a crash has cut its last line
+                    file.write(b"\n")
+        except OSError as error:
+            raise file_error(str(path), None, f"cannot be written: {error.strerror}") from None
+
+    def add(self, record: UsageRecord) -> None:
+        if len(self._unwritten) < MAX_UNWRITTEN:
+            _encode_into(record, self._unwritten, -1)
+            self._unwritten += b"\n"
+        else:
+            self.dropped += 1
+
+    def flush(self) -> None:
+        try:
+            while self._unwritten:
+                with self._path.open("ab", buffering=0) as file:
+                    del self._unwritten[: file.write(self._unwritten)]
+            self._is_failing = False
+        except OSError as error:
+            if not self._is_failing:
+                log.error("usage is not written", file=str(self._path), cause=error.strerror)
+            self._is_failing = True
+
+
+def read(path: Path) -> Iterator[UsageRecord]:
+    """A line that is damaged is passed over with a warning, so that it costs no other its bill."""
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
+                try:
+                    if line.strip():
+                        yield _decode(line)
+                except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                    if number == 1:
+                        raise file_error(str(path), 1, f"is no usage record: {error}") from None
+                    file_warning(str(path), number, f"is left out: {error}")
+    except OSError as error:
+        raise file_error(str(path), None, f"cannot be read: {error.strerror}") from None
