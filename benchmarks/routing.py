@@ -39,7 +39,7 @@ def cost(policy):
     routers = [
         Router([Worker(str(i), cap=8) for i in range(n)], policy=policy) for n in (10, 1_000)
     ]
-    count = 20_000 if policy in ("round-robin", "random", "p2c") else 500
+    count = 500 if policy in ("device-aware", "prefix-aware") else 20_000
     rounds = [[microseconds(each, count) for each in routers] for _ in range(15)]
     few, many = map(median, zip(*rounds, strict=True))
     print(f"| {policy} | {few:.1f} | {many:.1f} | {many / few:.2f} |")

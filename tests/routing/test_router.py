@@ -1,4 +1,5 @@
 import asyncio
+import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -264,3 +265,40 @@ def test_bad_workers_are_refused():
     ):
         with pytest.raises(InvalidInput):
             build()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_among_many_workers_the_least_loaded_is_chosen_whatever_happens(seed):
+    draw, now = random.Random(seed), [0]
+
+    def worker(number):
+        return Worker(f"w{number}", cap=draw.choice([None, 2]), models=draw.choice([(), "a", "b"]))
+
+    router, permits = Router(map(worker, range(40)), clock=lambda: now[0]), []
+    for _ in range(2_000):
+        now[0] += 0.1
+        model, name = draw.choice([None, "a", "b"]), f"w{draw.randrange(40)}"
+        loads = {
+            own.worker.name: own.occupancy
+            for own in router.workers()
+            if not (own.draining or own.inhibited or own.overloaded)
+            and own.in_flight < (own.worker.cap or 10**9)
+            and (model is None or not own.worker.models or model in own.worker.models)
+        }
+        permits.append(router.acquire(model=model))
+        assert loads[permits[-1].worker.name] == min(loads.values())
+        if draw.random() < 0.95:
+            outcome = draw.choice(["served"] * 30 + ["overloaded", "unreachable", "cancelled"])
+            permits.pop(draw.randrange(len(permits))).release(outcome)
+        if draw.random() < 0.05:
+            draw.choice([router.drain, router.undrain, router.undrain, router.undrain])(name)
+        if draw.random() < 0.01:
+            router.put_worker(worker(name[1:]))
+
+
+def test_each_of_many_equals_is_chosen_about_as_often():
+    router, chosen = Router(Worker(f"w{n}") for n in range(20)), Counter()
+    for _ in range(20_000):
+        with router.acquire() as permit:
+            chosen[permit.worker.name] += 1
+    assert (len(chosen), min(chosen.values()) > 750) == (20, True)

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable
 from operator import attrgetter
 
 from moorage.routing.cache_index import CacheIndex
+from moorage.routing.load_index import LoadIndex
 from moorage.routing.rendezvous import stable_hash
 from moorage.routing.worker import Worker, WorkerState
 
@@ -30,6 +31,7 @@ class WorkerAccount:
         "index",
         "inhibited_until",
         "is_available",
+        "load_indexes",
         "name_hash",
         "occupancy",
         "open_forks",
@@ -49,6 +51,7 @@ class WorkerAccount:
         self.name_hash = stable_hash(worker.name)
         self.index = CacheIndex(worker.cache_blocks)
         self.subsets: list[Subset] = []
+        self.load_indexes: list[LoadIndex[WorkerAccount]] = []  # of its subsets that have one
         self.is_available = False
 
         self.in_flight = self.occupancy = 0
@@ -99,6 +102,12 @@ class WorkerAccount:
                     subset.available.insert(at, self)
                 else:
                     del subset.available[at]
+            self.index_load()
+
+    def index_load(self) -> None:
+        """Call this after a change to `occupancy`."""
+        for index in self.load_indexes:
+            index.put(self, self.occupancy if self.is_available else None)
 
     def state(self) -> WorkerState:
         return WorkerState(
@@ -120,13 +129,22 @@ class WorkerAccount:
 class Subset:
     """The workers that serve one model, and the `available` ones among them, in the order of joining."""
 
-    __slots__ = ("available", "members")
+    __slots__ = ("available", "by_load", "members")
 
     def __init__(self, members: Iterable[WorkerAccount]) -> None:
         self.members = list(members)
         self.available = [account for account in self.members if account.is_available]
         for account in self.members:
             account.subsets.append(self)
+        self.by_load: LoadIndex[WorkerAccount] | None = None
+
+    def index_loads(self) -> LoadIndex[WorkerAccount]:
+        """From now on, `by_load` has the available ones."""
+        self.by_load = LoadIndex()
+        for account in self.members:
+            account.load_indexes.append(self.by_load)
+            account.index_load()
+        return self.by_load
 
 
 class ModelSubsets:
@@ -135,7 +153,7 @@ class ModelSubsets:
     def __init__(self, accounts: list[WorkerAccount]) -> None:
         declared: dict[str, list[WorkerAccount]] = {}
         for account in accounts:
-            account.subsets = []
+            account.subsets, account.load_indexes = [], []
             for model in dict.fromkeys(account.worker.models):
                 declared.setdefault(model, []).append(account)
         self.other = Subset(account for account in accounts if not account.worker.models)

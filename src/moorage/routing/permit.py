@@ -115,6 +115,8 @@ class Permit:
                 account.open_forks[self._fork] = others
             if not account.is_available:
                 account.update_availability()
+            elif account.load_indexes:
+                account.index_load()
             if outcome != "served" or account.failures or account.errors or account.failed_last:
                 self._record_outcome(account, outcome)
 

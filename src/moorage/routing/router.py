@@ -1,5 +1,6 @@
 """`Router`: workers, their health and their loads. Choosing and counting are one step."""
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -14,6 +15,7 @@ from moorage.routing import picker, prefixes, rendezvous
 from moorage.routing.accounts import ModelSubsets, Subset, WorkerAccount
 from moorage.routing.cache_index import Blocks
 from moorage.routing.health import HealthTracker
+from moorage.routing.load_index import LoadIndex
 from moorage.routing.outliers import OutlierDetector
 from moorage.routing.permit import Permit, SharedState
 from moorage.routing.picker import Candidate, Picker, Sample
@@ -21,6 +23,7 @@ from moorage.routing.worker import Worker, WorkerState
 
 POLICIES = (*picker.POLICIES, "prefix-aware")
 MAX_KEYS = 100_000
+MOST_SCANNED = 8  # workers, by least-loaded. Among more, an index of their loads is quicker
 
 _OCCUPANCY = attrgetter("occupancy")
 
@@ -58,6 +61,9 @@ class Router:
         self._pickers: dict[str | None, Picker] = (
             {} if self._policy == "prefix-aware" else {None: self._new_picker()}
         )
+        # The draws from a `sample` that is given are promised, and those are a scan's.
+        may_index = self._policy == "least-loaded" and sample is None
+        self._most_scanned = MOST_SCANNED if may_index else math.inf
         self._health = HealthTracker(clock or time.monotonic)
         self._accounts: dict[str, WorkerAccount] = {}
         self._shared = SharedState(
@@ -120,7 +126,11 @@ class Router:
                     sticky = self._accounts.get(self._sticky.get((model, key), ""))
                     if sticky in candidates:
                         pin, candidates = sticky.worker.name, [sticky]
-                if pickers := self._pickers:
+                if len(candidates) > self._most_scanned and (
+                    by_load := self._by_load(model, candidates)
+                ):
+                    permit = self._permit(by_load.least_loaded(), True, 0, 0)
+                elif pickers := self._pickers:
                     picker = pickers.get(model) or pickers[None]
                     permit = self._by_picker(picker, candidates, items, advance=pin is None)
                 else:
@@ -188,6 +198,13 @@ class Router:
             raise Unroutable("at_capacity", "every worker that would do is at its cap")
         return below_cap
 
+    def _by_load(
+        self, model: str | None, candidates: list[WorkerAccount]
+    ) -> LoadIndex[WorkerAccount] | None:
+        """An index of the candidates, if they are all of the model's available workers."""
+        subset = self._subset(model)
+        return (subset.by_load or subset.index_loads()) if candidates is subset.available else None
+
     def _by_picker(
         self,
         picker: Picker,
@@ -239,6 +256,8 @@ class Router:
         account.queued += queued
         if account.in_flight >= account.cap:
             account.update_availability()
+        elif account.load_indexes:
+            account.index_load()
         return Permit(self._shared, account, occupies, hits, queued)
 
     def _remember_sticky(self, key: Hashable, name: str) -> None:

@@ -1,0 +1,32 @@
+"""Workers by their load, so that the least loaded is found without reading them all."""
+
+import random
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+W = TypeVar("W", bound=Hashable)
+
+
+class LoadIndex(Generic[W]):
+    __slots__ = ("_by_load", "_place")
+
+    def __init__(self) -> None:
+        self._by_load: dict[int, list[W]] = {}
+        self._place: dict[W, tuple[int, int]] = {}  # its load, and its position in that list
+
+    def put(self, worker: W, load: int | None) -> None:
+        """None takes it out."""
+        if place := self._place.pop(worker, None):
+            equals = self._by_load[place[0]]
+            if (last := equals.pop()) is not worker:
+                equals[place[1]], self._place[last] = last, place
+            elif not equals:
+                del self._by_load[place[0]]
+        if load is not None:
+            equals = self._by_load.setdefault(load, [])
+            self._place[worker] = load, len(equals)
+            equals.append(worker)
+
+    def least_loaded(self) -> W:
+        """Each of several equals is as likely as the others. There are few distinct loads."""
+        return random.choice(self._by_load[min(self._by_load)])
