@@ -1,5 +1,6 @@
 """Named keys and usage records, through a real gateway."""
 
+import gzip
 import json
 import secrets
 
@@ -251,3 +252,24 @@ def test_a_bad_line_is_named_and_its_key_is_not(file, line, said):
 def test_the_manuals_file_of_keys_is_read(file):
     (text,) = blocks(ROOT / "docs" / "keys.md", "text keys")
     assert len(ApiKeys(file("keys", text))._by_hash) == 3
+
+
+def test_a_compressed_body_is_routed_by_its_model_within_the_size_limit(workers, gateway, file):
+    behind = dict(zip("xm", workers(2), strict=True))
+    listed = json.dumps([{"url": own.url, "models": model} for model, own in behind.items()])
+    flags = "--workers-file", file("w.json", listed), "--keys", file("keys", KEYS)
+    started, text = gateway([], *flags, "--max-body", "1Ki"), json.dumps(ASKED).encode()
+
+    started.http.headers["x-api-key"] = "sk-plain"
+
+    def post(key, body):
+        headers = {"x-api-key": f"sk-{key}", "content-encoding": "gzip"}
+        return started.http.post(CHAT, content=body, headers=headers).status_code
+
+    packed = gzip.compress(text)
+    assert [post(key, packed) for key in ("plain", "plain", "acme")] == [200] * 3
+    sent = [(seen.body, seen.headers.get("content-encoding")) for seen in behind["m"].seen]
+    assert sent == [(packed, "gzip"), (packed, "gzip"), (text, None)]
+    assert [post("next", body) for body in (gzip.compress(text + b" " * 1_024), packed[:-9])] == [
+        400
+    ] * 2

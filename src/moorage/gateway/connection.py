@@ -11,12 +11,14 @@ from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.requests import Request, RequestReader
 from moorage.gateway.proxy import Proxy
 from moorage.gateway.settings import TICK
+from moorage.gateway.upstream.attempt import Attempt
 from moorage.gateway.upstream.backend import Backend
 
 KEEP_ALIVE_SECONDS = 75
 LINGER_SECONDS = 2
 MIN_SEND_RATE = 4_096  # bytes a second, once --client-timeout is used up
 MAX_PIPELINED = 64 * 2**10  # bytes of later requests that are read while one is being answered
+MAX_UNSENT = 2**20  # bytes of a WebSocket that wait for its worker to read them
 
 _CLOSE = b"connection: close\r\n"
 
@@ -50,6 +52,11 @@ class ClientConnection(asyncio.Protocol):
         reader = self._reader
         if self._is_closing or reader.has_rejected:
             return
+        if self._is_busy and (attempt := self._websocket()):
+            attempt.pass_on(data)
+            if attempt.unsent() > MAX_UNSENT:
+                self._transport.pause_reading()
+            return
         was_partial = reader.is_partial
         reader.feed(data)
         if self._is_busy or self.is_write_paused:
@@ -62,6 +69,10 @@ class ClientConnection(asyncio.Protocol):
                 max(self._idle_for - len(data) / MIN_SEND_RATE, 0) if was_partial else 0
             )
         self._process_requests()
+
+    def _websocket(self) -> Attempt | None:
+        attempt = self.exchange.attempt if self.exchange else None
+        return attempt if attempt and attempt.status == 101 else None
 
     def _process_requests(self) -> None:
         """A loop and not a recursion, since one read can hold thousands of small requests."""
@@ -198,6 +209,8 @@ class ClientConnection(asyncio.Protocol):
     def tick(self) -> None:
         if self.exchange is not None:
             self.exchange.tick()
+            if (attempt := self._websocket()) and attempt.unsent() <= MAX_UNSENT:
+                self._transport.resume_reading()
         if self._is_busy and not self.is_write_paused:
             return
         settings, idle_for = self._proxy.settings, self._idle_for

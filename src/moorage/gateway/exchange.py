@@ -10,11 +10,11 @@ table of which failures are retried.
 import asyncio
 from time import monotonic
 from typing import Protocol
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from msgspec.structs import replace
 
-from moorage.gateway.body import prompts
+from moorage.gateway.body import compressed, prompts
 from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.replies import ReplyReader
@@ -68,6 +68,8 @@ class Exchange:
     def start(self) -> None:
         proxy, request = self._proxy, self._request
         policy, body = proxy.settings.policy, request.body
+        if body and not body.startswith(b"{"):
+            body = compressed.readable_body(request, proxy.settings.max_body)
         if policy == "prefix-aware":
             self._model, self._hashes = prompts.model_and_blocks(body, proxy.settings.block_bytes)
         elif policy == "device-aware":
@@ -76,6 +78,9 @@ class Exchange:
             self._model = prompts.model(body)
         if not body and request.target.startswith(_ONE_MODEL):
             self._model = unquote(request.path.removeprefix(_ONE_MODEL))
+        elif request.is_websocket:
+            query = request.target.partition(b"?")[2].decode(errors="replace")
+            self._model = dict(parse_qsl(query)).get("model")
         if (key := request.key) or proxy.usage_log:
             self._meter = Meter(request, self._model)
             if key and (refusal := self._meter.admit(key, proxy.recent_use[key.name])):
@@ -179,11 +184,11 @@ class Exchange:
             self._retry(attempt, retries.status_failure(reply.status))
             return None
         request.body, self._hashes = b"", ()  # no retry can follow, so free the memory
-        is_chunked = False
+        is_chunked, lines = False, attempt.backend.worker_header
         if reply.framing != "length":
-            is_chunked = not request.is_http10
+            is_chunked = not (request.is_http10 or reply.status == 101)
             request.keep_alive &= is_chunked
-        lines = attempt.backend.worker_header + client.connection_header(request)
+        lines += headers.TO_WEBSOCKET if reply.status == 101 else client.connection_header(request)
         if outcome == "error" and self._retries.may_do_harm:
             lines += retries.DO_NOT_RETRY
         inspect = None

@@ -15,6 +15,7 @@ HOP_BY_HOP = frozenset(
     }
 )
 WORKER = b"x-moorage-worker"
+TO_WEBSOCKET = b"connection: upgrade\r\nupgrade: websocket\r\n"
 
 _PLAIN_CONNECTION = (b"keep-alive", b"close")
 

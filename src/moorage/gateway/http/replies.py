@@ -33,20 +33,28 @@ class ReplyReader(headers.HeaderParser):
         self._head = self._reason = b""
         self.expect(False)
 
-    def expect(self, bodyless: bool) -> None:
-        """`bodyless` is for the reply to a HEAD, which looks as if it had a body."""
+    def expect(self, bodyless: bool, may_switch: bool = False) -> None:
+        """`bodyless` is for the reply to a HEAD, which looks as if it had a body.
+
+        `may_switch` allows a 101 to WebSocket. All that follows is then the body.
+        """
         self.status = 0
         self.is_complete = self.is_reusable = self.has_started = False
         self.error: str | None = None
-        self._bodyless = bodyless
+        self._bodyless, self._may_switch = bodyless, may_switch
         self._overhead = 0
 
     def feed(self, data: bytes) -> None:
+        if self.status == 101:
+            self.parts.append(data)
+            return
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.is_reusable, self.has_started = False, True
-            if not self.is_complete:
+            if self.status == 101 and isinstance(error, httptools.HttpParserUpgrade):
+                self.parts.append(data[error.args[0] :])
+            elif not self.is_complete:
                 self.error = self.error or f"sent a reply that is not valid HTTP: {error}"
         if self.parts:
             self._overhead = 0
@@ -95,6 +103,10 @@ class ReplyReader(headers.HeaderParser):
         status, consumed = self._parser.get_status_code(), self.consumed
         if 100 <= status < 200 and status != 101:
             return  # an interim reply, which the final one follows
+        is_websocket = consumed.get(b"upgrade", b"").lower() == b"websocket"
+        if status == 101 and self._may_switch and is_websocket and self._parser.should_upgrade():
+            self.status, self._head, self.framing = status, self.take_lines(), "closing"
+            return
         coding, length = consumed.get(b"transfer-encoding"), consumed.get(b"content-length")
         if status < 200 or (coding is not None and coding.lower() != b"chunked"):
             self.error = "switched to a protocol or a transfer coding that was not asked for"
@@ -111,5 +123,5 @@ class ReplyReader(headers.HeaderParser):
             self.framing = "length" if length is not None else "chunks" if coding else "closing"
 
     def on_message_complete(self) -> None:
-        if self.status:
+        if self.status > 101:
             self.is_complete, self.is_reusable = True, self._parser.should_keep_alive()

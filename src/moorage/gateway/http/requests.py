@@ -32,6 +32,7 @@ class Request(Struct, gc=False):
     body: bytes = b""
     is_anonymous: bool = False  # admitted with no key, so the worker's key is not added to it
     key: NamedKey | None = None
+    is_websocket: bool = False
 
     @property
     def path(self) -> bytes:
@@ -130,7 +131,7 @@ class RequestReader(headers.HeaderParser):
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            # We switch to no other protocol, but the parser has already skipped the body. Java's
+            # We switch only to WebSocket, but the parser has already skipped the body. Java's
             # client offers HTTP/2 like this on every POST.
             self._parser = httptools.HttpRequestParser(self)
             again, self._without_upgrade = self._without_upgrade, b""
@@ -169,7 +170,8 @@ class RequestReader(headers.HeaderParser):
             raise _reject(505, "malformed_request", "only HTTP/1.1 and 1.0 are spoken here")
         if not target.startswith(b"/"):
             target = _in_origin_form(method, target)
-        if parser.should_upgrade():
+        is_websocket = parser.should_upgrade() and _opens_websocket(method, version, consumed)
+        if parser.should_upgrade() and not is_websocket:
             consumed.pop(b"upgrade", None)
             kept = b"".join(b"%b: %b\r\n" % item for item in consumed.items())
             start = b"%b %b HTTP/%b\r\n" % (method, target, version.encode())
@@ -178,6 +180,8 @@ class RequestReader(headers.HeaderParser):
         request = Request(
             method, target, lines, consumed, parser.should_keep_alive(), version == "1.0"
         )
+        if is_websocket:
+            request.is_websocket, request.lines = True, lines + headers.TO_WEBSOCKET
         self._check(request)
         self._request, self._overhead = request, 0
 
@@ -212,6 +216,12 @@ class RequestReader(headers.HeaderParser):
             self.ready.append(request)
             self.is_partial = self.expects_continue = False
             self._overhead = 0
+
+
+def _opens_websocket(method: bytes, version: str, consumed: dict[bytes, bytes]) -> bool:
+    has_body = consumed.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in consumed
+    asked = method, version, consumed.get(b"upgrade", b"").lower()
+    return asked == (b"GET", "1.1", b"websocket") and not has_body
 
 
 def _in_origin_form(method: bytes, target: bytes) -> bytes:

@@ -119,10 +119,18 @@ class Attempt:
         self._connection, connection.handler = connection, self
         self._idle_for, self._sent_at = 0, monotonic()
         self.sends += 1
-        connection.reply.expect(request.method == b"HEAD")
+        connection.reply.expect(request.method == b"HEAD", request.is_websocket)
         connection.transport.write(
             request.encode(backend.host, self._forwarded_for, backend.credentials)
         )
+
+    def pass_on(self, data: bytes) -> None:
+        """What the client sends on a WebSocket."""
+        if self._connection is not None:
+            self._connection.transport.write(data)
+
+    def unsent(self) -> int:
+        return self._connection.transport.get_write_buffer_size() if self._connection else 0
 
     # Receiving
 
@@ -179,6 +187,8 @@ class Attempt:
     def on_close(self, *, unread: bool) -> None:
         connection = self._connection
         assert connection is not None
+        if self.status == 101:  # servers end idle WebSockets like this too
+            return self._fail("cancelled", "broken", 502, "hung up")
         is_late = monotonic() - self._sent_at >= retries.JUST_CLOSED_SECONDS
         if connection.reply.has_started or not connection.is_reused or is_late:
             return self._fail("failed", "broken", 502, "hung up")
@@ -205,6 +215,8 @@ class Attempt:
             self._idle_for = 0  # the gateway is not reading, so the worker is not at fault
         elif self._has_body and not idle_for:
             backend.silent_for = 0  # a chunk has come; cheaper to note here than for every chunk
+        elif self.status == 101 and not backend.is_frozen:
+            pass  # a WebSocket may rightly be silent
         elif self._has_body or (self.status and backend.is_frozen):
             if idle_for >= settings.stream_timeout:
                 self._fail("failed", "timeout", 504, _SILENT)
