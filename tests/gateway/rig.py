@@ -159,7 +159,7 @@ class Gateway(Process):
         """Whatever a test did, every count must return to 0."""
         try:
             if self.process.poll() is None:
-                gauges = "in_flight", "occupancy", "queued_blocks", "queued"
+                gauges = "in_flight", "occupancy", "queued_blocks", "queued", "buffered_bytes"
                 assert self.http.get("/-/metrics").is_success
                 eventually(lambda: not any(sum(self.metric(each)) for each in gauges), 5)
         finally:

@@ -3,6 +3,7 @@
 import json
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -182,3 +183,29 @@ def test_connections_past_the_limit_get_503(workers, gateway):
         assert read_all(third).startswith(b"HTTP/1.1 503")
     first.shutdown(socket.SHUT_RDWR), second.shutdown(socket.SHUT_RDWR)
     eventually(lambda: started.http.get("/").is_success)
+
+
+def test_large_bodies_wait_for_memory_and_small_ones_do_not(workers, gateway):
+    (worker,), body = workers(1), b"x" * 3 * 2**20
+    started = gateway([worker], "--max-buffered", "4Mi")
+    worker.holds()
+    with ThreadPoolExecutor(7) as threads:
+        answers = [threads.submit(started.http.post, "/", content=body) for _ in range(6)]
+        eventually(lambda: worker.seen and started.metric("buffered_bytes")[0] > 4 * 2**20)
+        answers.append(threads.submit(started.http.post, "/small", content="x"))
+        eventually(lambda: any(seen.target == "/small" for seen in worker.seen))
+        assert started.metric("buffered_bytes")[0] < (4 + 3 + 6 / 4) * 2**20
+        worker.go_on.set()
+    assert [answer.result().status_code for answer in answers] == [200] * 7
+    assert [seen.body for seen in worker.seen].count(body) == 6
+
+
+def test_a_body_that_waits_too_long_for_memory_is_refused(workers, gateway):
+    (worker,), sent = workers(1), request("POST", body=b"x" * 100_000)
+    started = gateway([worker], "--max-buffered", "64Ki", "--queue-timeout", "0.5s")
+    worker.holds()
+    first = started.send(sent)
+    eventually(lambda: worker.seen)
+    assert read_all(started.send(sent[:-10])).startswith(b"HTTP/1.1 503")
+    worker.go_on.set()
+    read_until(first, b"ok")

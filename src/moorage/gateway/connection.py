@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from typing import cast
 
-from moorage.gateway import local_routes
+from moorage.gateway import body_memory, local_routes
 from moorage.gateway.exchange import Exchange
 from moorage.gateway.http import local_replies, sockets
 from moorage.gateway.http.local_replies import LocalReply
@@ -36,6 +36,7 @@ class ClientConnection(asyncio.Protocol):
         self._local_task: asyncio.Task[None] | None = None
         self._is_busy = self._is_processing = self._is_closing = self._has_served = False
         self._pipelined = self._unsent = 0
+        self._received = 0  # bytes since its last body was freed
         self._idle_for = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -64,11 +65,27 @@ class ClientConnection(asyncio.Protocol):
             if self._pipelined > MAX_PIPELINED:
                 self._transport.pause_reading()
             return
+        self._received += len(data)
+        if self._received > body_memory.SMALL:
+            if not self._proxy.bodies.take(self, len(data), is_whole=not reader.is_partial):
+                self._transport.pause_reading()
         if reader.is_partial:
             self._idle_for = (
                 max(self._idle_for - len(data) / MIN_SEND_RATE, 0) if was_partial else 0
             )
         self._process_requests()
+
+    def free_body(self) -> None:
+        received, self._received = self._received, 0
+        if received > body_memory.SMALL:
+            if self in self._proxy.bodies.paused:  # for the start of a pipelined request
+                self.read_on()
+            self._proxy.bodies.free(self)
+
+    def read_on(self) -> None:
+        self._idle_for = 0
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def _websocket(self) -> Attempt | None:
         attempt = self.exchange.attempt if self.exchange else None
@@ -127,6 +144,8 @@ class ClientConnection(asyncio.Protocol):
 
     def finish_reply(self, request: Request) -> None:
         self.exchange = self._local_task = None
+        if self._received:
+            self.free_body()
         self._is_busy, self._has_served, self._idle_for = False, True, 0
         if not request.keep_alive or self._proxy.is_stopping:
             self._close()
@@ -148,6 +167,8 @@ class ClientConnection(asyncio.Protocol):
 
     def _reject(self, reply: LocalReply) -> None:
         self._proxy.record_rejection(self.peer, reply)
+        self._reader.drop_body()
+        self.free_body()
         self.write(reply.encode(self._reader.target, _CLOSE, bodyless=False))
         self._close(still_sending=True)
 
@@ -192,6 +213,8 @@ class ClientConnection(asyncio.Protocol):
         if self._local_task is not None:
             self._local_task.cancel()
         self._reader.ready.clear()
+        self._reader.drop_body()
+        self.free_body()
 
     # Backpressure and timeouts
 
@@ -230,6 +253,9 @@ class ClientConnection(asyncio.Protocol):
         elif self._is_closing:
             if idle_for >= LINGER_SECONDS:
                 self._transport.abort()
+        elif self in self._proxy.bodies.paused:
+            if idle_for >= settings.queue_timeout:
+                self._reject(local_replies.error(503, "overloaded", "the gateway's memory is full"))
         elif self._reader.is_partial or not self._has_served:
             if idle_for >= settings.client_timeout:
                 self._reject(

@@ -25,6 +25,7 @@ class _GatewayCollector(Collector):
         proxy = self._proxy
         yield GaugeMetricFamily(f"{_NAME}connections", "Of clients.", len(proxy.connections))
         yield GaugeMetricFamily(f"{_NAME}queued", "Requests that wait.", len(proxy.queue.lane_of))
+        yield GaugeMetricFamily(f"{_NAME}buffered_bytes", "Of large requests.", proxy.bodies.total)
         local_errors = CounterMetricFamily(
             f"{_NAME}own_errors", "Our own errors.", labels=["status"]
         )

@@ -9,6 +9,7 @@ from typing import Protocol
 import structlog
 
 from moorage import listening
+from moorage.gateway.body_memory import BodyMemory
 from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.requests import Request
@@ -43,6 +44,7 @@ class Proxy:
         self.settings = settings
         self.router = Router(policy=settings.policy, ratio=settings.ratio)
         self.queue = RequestQueue()
+        self.bodies = BodyMemory(settings.max_buffered)
         trust = listening.trusting(settings.worker_ca)
         self.backends = BackendSet(settings, self.router, trust, self.queue.dispatch)
         self.stored_responses = StoredResponses(self.backends, self.router)

@@ -49,6 +49,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     stop_timeout: float = 60
     max_header: int = 64 * 2**10
     max_body: int = 32 * 2**20
+    max_buffered: int = 256 * 2**20
     max_connections: int = 10_000
     access_log: bool = False
 
@@ -87,6 +88,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "queue": _whole(0),
     "max_header": _size,
     "max_body": _size,
+    "max_buffered": _size,
     "max_connections": _whole(1),
     "service": lambda value: tuple(dict.fromkeys(fields.items(value, fields.name))),
     **dict.fromkeys(("tenant", "name"), fields.name),

@@ -96,6 +96,9 @@ def gateway(
     max_body: Annotated[
         str | None, _option("SIZE", "Of a request's body.", describe("memory", _DEFAULT.max_body))
     ] = None,
+    max_buffered: Annotated[
+        str | None, _option("SIZE", "Of all bodies.", describe("memory", _DEFAULT.max_buffered))
+    ] = None,
     max_connections: Annotated[
         int | None, _option("N", "Of clients.", _DEFAULT.max_connections)
     ] = None,

@@ -114,6 +114,9 @@ class RequestReader(headers.HeaderParser):
         self._overhead = 0  # bytes since the last complete head or piece of body
         self._without_upgrade = b""
 
+    def drop_body(self) -> None:
+        self._body = bytearray()
+
     def feed(self, data: bytes) -> None:
         self._overhead += len(data)
         try:
@@ -124,7 +127,7 @@ class RequestReader(headers.HeaderParser):
         except _Rejected as rejected:
             self.ready.append(rejected.reply)
             self.has_rejected, self.is_partial, self.expects_continue = True, False, False
-            self._body = bytearray()
+            self.drop_body()
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what must be parsed again."""
