@@ -49,7 +49,7 @@ class Worker:
         self.port, self.tls = self.listener.getsockname()[1], tls
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.seen, self.sockets, self.cancelled, self.checks = [], set(), [], 0
-        self.health, self.go_on = 200, threading.Event()
+        self.health, self.go_on, self.models = 200, threading.Event(), []
         self.answers_checks = threading.Event()
         self.answers_checks.set()
         self.says(reply())
@@ -93,6 +93,10 @@ class Worker:
                     self.checks += 1
                     self.answers_checks.wait(60)
                     sock.sendall(reply(status=self.health))
+                    continue
+                if seen.headers.get("user-agent") == "moorage":
+                    listing = json.dumps({"data": [{"id": own} for own in self.models]})
+                    sock.sendall(reply(listing.encode()))
                     continue
                 self.seen.append(seen)
                 if self.act(sock, seen):

@@ -6,6 +6,7 @@ from email.utils import parsedate_to_datetime
 import pytest
 
 from tests.gateway.rig import CHAT, reply
+from tests.services import eventually
 
 PREFLIGHT = {"Origin": "https://app.test", "Access-Control-Request-Method": "POST"}
 
@@ -50,3 +51,24 @@ def test_errors_have_a_date_and_the_shape_of_the_route(keyed):
     for answer in (started.http.post(CHAT), started.http.get("/-/healthz")):
         assert parsedate_to_datetime(answer.headers["date"]).tzname() == "UTC"
         assert "type" not in answer.json()
+
+
+def test_a_worker_that_declares_no_models_is_routed_by_what_it_lists(workers, gateway):
+    first, second = behind = workers(2)
+    first.models, second.models = ["base", "a"], ["base"]
+    started = gateway(behind, "--health-interval", "0.1s")
+
+    def serving(model, **headers):
+        answers = [
+            started.http.post(CHAT, json={"model": model}, headers=headers) for _ in range(4)
+        ]
+        return {answer.headers.get("x-moorage-worker") for answer in answers}
+
+    eventually(lambda: serving("a") == {first.url})
+    assert serving("base") == serving("nobody's") == {first.url, second.url}
+    assert serving("a", **{"x-moorage-worker": second.url}) == {second.url}
+    first.models, second.models = ["base"], ["base", "a"]
+    eventually(lambda: serving("a") == {second.url})
+    first.models = [None]  # which is no listing, so the last one stays
+    second.models = ["a"]
+    eventually(lambda: serving("base") == {first.url})

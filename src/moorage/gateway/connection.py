@@ -66,9 +66,11 @@ class ClientConnection(asyncio.Protocol):
                 self._transport.pause_reading()
             return
         self._received += len(data)
-        if self._received > body_memory.SMALL:
-            if not self._proxy.bodies.take(self, len(data), is_whole=not reader.is_partial):
-                self._transport.pause_reading()
+        is_large = self._received > body_memory.SMALL
+        if is_large and not self._proxy.bodies.take(
+            self, len(data), is_whole=not reader.is_partial
+        ):
+            self._transport.pause_reading()
         if reader.is_partial:
             self._idle_for = (
                 max(self._idle_for - len(data) / MIN_SEND_RATE, 0) if was_partial else 0

@@ -11,10 +11,11 @@ from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.requests import Request
 from moorage.gateway.proxy import Proxy
+from moorage.gateway.upstream import model_listings
 from moorage.gateway.upstream.backend import Backend
 from moorage.routing import WorkerState
 
-MODELS = b"/v1/models"
+MODELS = model_listings.PATH
 PREFIXES = (b"/-/", MODELS)
 MAX_PROBED = 64  # workers, for their models
 

@@ -6,6 +6,7 @@ The lists are updated as a worker fills or frees up, so a request need not filte
 import math
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable
+from functools import cache
 from operator import attrgetter
 
 from moorage.routing.cache_index import CacheIndex
@@ -31,6 +32,7 @@ class WorkerAccount:
         "index",
         "inhibited_until",
         "is_available",
+        "listed",
         "load_indexes",
         "name_hash",
         "occupancy",
@@ -50,6 +52,7 @@ class WorkerAccount:
         self.order = order
         self.name_hash = stable_hash(worker.name)
         self.index = CacheIndex(worker.cache_blocks)
+        self.listed: tuple[str, ...] = ()  # the models that it says it has
         self.subsets: list[Subset] = []
         self.load_indexes: list[LoadIndex[WorkerAccount]] = []  # of its subsets that have one
         self.is_available = False
@@ -148,15 +151,20 @@ class Subset:
 
 
 class ModelSubsets:
-    """A subset for each declared model, rebuilt when workers come or go. `other` serves any model."""
+    """A subset for each model that is declared or listed. They are rebuilt when workers come or go.
+
+    Any other model goes to `other`, the workers that declare none.
+    """
 
     def __init__(self, accounts: list[WorkerAccount]) -> None:
-        declared: dict[str, list[WorkerAccount]] = {}
+        having: dict[str, list[WorkerAccount]] = {}
         for account in accounts:
             account.subsets, account.load_indexes = [], []
-            for model in dict.fromkeys(account.worker.models):
-                declared.setdefault(model, []).append(account)
+            for model in dict.fromkeys(account.worker.models or account.listed):
+                having.setdefault(model, []).append(account)
         self.other = Subset(account for account in accounts if not account.worker.models)
-        self.by_model: dict[str | None, Subset] = {None: Subset(accounts)}
-        for model, members in declared.items():
-            self.by_model[model] = Subset(sorted(members + self.other.members, key=_ORDER))
+        unknown = [account for account in self.other.members if not account.listed]
+        subset_of = cache(Subset)  # a worker may list hundreds of adapters
+        self.by_model: dict[str | None, Subset] = {None: subset_of(tuple(accounts))}
+        for model, members in having.items():
+            self.by_model[model] = subset_of(tuple(sorted(members + unknown, key=_ORDER)))

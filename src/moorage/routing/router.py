@@ -175,6 +175,8 @@ class Router:
         subset = self._subset(model)
         if subset.available and pin is None and not avoid:
             return subset.available
+        if (pinned := self._accounts.get(pin or "")) and not pinned.worker.models:
+            subset = self._subset(None)  # what it lists does not bind a pin
         if self._accounts and not subset.members:
             raise Unroutable("unknown_model", f"no worker serves the model {quote(model)}")
         avoid = fields.listed("avoid", avoid)
@@ -307,6 +309,15 @@ class Router:
         """Prefer other workers for a second, as when a request to this one is `overloaded`."""
         with self._lock:
             self._health.overloaded(self._account(name))
+
+    def listed(self, name: str, models: Iterable[str]) -> None:
+        """Say which models a worker has just now. It counts for one that declares none.
+
+        A model that others have then goes only to those. One that nobody has still comes here too.
+        """
+        known = tuple(sorted(map(fields.text, fields.listed("models", models))))
+        with self._lock:
+            self._account(name).listed, self._subsets = known, None
 
     def restarted(self, name: str) -> None:
         """Say that a worker has lost its cache."""

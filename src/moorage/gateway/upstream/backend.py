@@ -47,6 +47,7 @@ class Backend:
         quoted_name = quote(self.name, _SAFE_IN_HEADER).encode()
         self.worker_header = b"%b: %b\r\n" % (headers.WORKER, quoted_name)
         self.stats = WorkerStats()
+        self.listed = frozenset[str]()  # by its /v1/models; empty if that is not known
         self.is_checked = is_checked  # it has a `HealthChecker`
         self.is_removed = False  # it gets no new requests, and finishes those that it has
         self.is_frozen = False  # it answers neither requests nor checks

@@ -1,5 +1,6 @@
 """All of a gateway's workers. Keeps the router in step with a list of targets, and runs the checks."""
 
+import asyncio
 import ssl
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
@@ -7,6 +8,7 @@ from itertools import chain, islice
 import structlog
 
 from moorage.gateway.settings import Settings
+from moorage.gateway.upstream import model_listings
 from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.health_checks import HealthChecker
 from moorage.gateway.upstream.targets import Target
@@ -31,6 +33,7 @@ class BackendSet:
         self.expected: dict[str, tuple[Expected, ...]] = {}  # by service
         self._draining: set[Backend] = set()  # removed, with requests still in flight
         self._checkers: dict[Backend, HealthChecker] = {}
+        self._listers: dict[Backend, asyncio.Task[None]] = {}
         self._by_service: dict[str, list[Target]] = {}
         self._settings, self._router, self._tls, self._changed = settings, router, tls, changed
 
@@ -47,12 +50,24 @@ class BackendSet:
             elif target != self.by_name[name].target:
                 self.by_name[name].update(target)
                 self._router.put_worker(target.worker)
-        self.have_models = bool(self.expected_models()) or any(
-            t.worker.models for t in wanted.values()
-        )
+        self._note_models()
         if self._settings.service:
             served = (model for target in wanted.values() for model in target.worker.models)
             self.known_models = dict.fromkeys(islice(chain(served, self.known_models), MAX_MODELS))
+        self._changed()
+
+    def _note_models(self) -> None:
+        """While all workers have the same models, no body need be read for its model."""
+        backends = self.by_name.values()
+        self.have_models = (
+            bool(self.expected_models())
+            or any(backend.target.worker.models for backend in backends)
+            or len({backend.listed for backend in backends if backend.listed}) > 1
+        )
+
+    def _listed(self, backend: Backend) -> None:
+        self._router.listed(backend.name, backend.listed)
+        self._note_models()
         self._changed()
 
     def set_service(
@@ -97,12 +112,17 @@ class BackendSet:
             self._checkers[backend] = HealthChecker(
                 backend, path, settings, self._router, self._checked
             )
+            self._listers[backend] = asyncio.create_task(
+                model_listings.follow(backend, settings.health_interval, self._listed)
+            )
         log.info("worker joined", worker=backend.name, url=target.url)
 
     def _remove(self, backend: Backend) -> None:
         del self.by_name[backend.name]
         self._router.remove_worker(backend.name)
         self.unchecked.discard(backend)
+        if lister := self._listers.pop(backend, None):
+            lister.cancel()
         backend.is_removed = True
         backend.pool.close()
         self._draining.add(backend)

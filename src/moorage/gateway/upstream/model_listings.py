@@ -1,0 +1,49 @@
+"""Asks a worker that declares no models which ones it has, so that an adapter loaded later is found."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from moorage.gateway.upstream.backend import PROBE_SECONDS, Backend
+from moorage.gateway.upstream.pool import probe
+
+PATH = b"/v1/models"
+INTERVALS = 3  # of the health check, between two listings
+UNLISTED_INTERVALS = 150  # after a 404, which shows that it is some other kind of server
+MAX_MODELS = 1_000
+
+_USER_AGENT = b"user-agent: moorage\r\n"
+
+
+class _Model(Struct):
+    id: str
+
+
+class _Listing(Struct):
+    data: list[_Model]
+
+
+async def follow(backend: Backend, interval: float, changed: Callable[[Backend], None]) -> None:
+    """Keeps `backend.listed`. A worker that gives no answer keeps its last listing."""
+    while True:
+        status = 0
+        if not backend.target.worker.models:
+            with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
+                status, listed = await _ask(backend)
+                if status < 500 and listed != backend.listed:
+                    backend.listed = listed
+                    changed(backend)
+        intervals = UNLISTED_INTERVALS if status == 404 else INTERVALS
+        await asyncio.sleep(interval * intervals * random.uniform(0.8, 1))
+
+
+async def _ask(backend: Backend) -> tuple[int, frozenset[str]]:
+    async with asyncio.timeout(PROBE_SECONDS):
+        lines = _USER_AGENT + (backend.credentials or b"")
+        status, body = await probe(await backend.pool.open(), backend.host, PATH, lines)
+    models = msgspec.json.decode(body, type=_Listing).data if status == 200 else []
+    return status, frozenset(own.id for own in models) if len(models) <= MAX_MODELS else frozenset()
