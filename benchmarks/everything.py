@@ -35,6 +35,7 @@ def main():
         ["throughput"],
         ["gateway", "--peers", given.routers, "--rounds", "3"],
         ["gateway_cost", "--release", given.release],
+        ["gateway_cost", "--usage"],
         ["outliers", "--release", given.release],
         ["clients"],
         ["dashboard"],

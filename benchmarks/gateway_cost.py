@@ -1,12 +1,14 @@
 """The CPU that the gateway spends on a request, beside another version of it. About a minute.
 
     python benchmarks/gateway_cost.py --release CHECKOUT/src
+    python benchmarks/gateway_cost.py --usage      # with a usage log, beside the same version with none
 
 Both run at once, and take short turns, so that a change in the machine's speed reaches both.
 """
 
 import argparse
 import os
+import tempfile
 from pathlib import Path
 
 import proxying
@@ -39,19 +41,22 @@ def compare(gateways, rounds, count, size, stream, clients):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--release", required=True, type=Path, help="its folder src")
+    peer = parser.add_mutually_exclusive_group(required=True)
+    peer.add_argument("--release", type=Path, help="its folder src")
+    peer.add_argument("--usage", action="store_true")
     parser.add_argument("--rounds", type=int, default=10)
     given = parser.parse_args()
-    if not (given.release / "moorage").is_dir():
+    if given.release and not (given.release / "moorage").is_dir():
         parser.error(f"{given.release} has no folder moorage")
-    released = os.environ | {"PYTHONPATH": str(given.release.resolve())}
+    released = given.release and os.environ | {"PYTHONPATH": str(given.release.resolve())}
     *behind, new_port, old_port = proxying.free_ports(6)
     flags = [part for url in proxying.urls(behind) for part in ("--worker", url)]
-    print("| policy | case | microseconds | the release's | ratio |\n|---|---|---|---|---|")
-    with proxying.workers(behind, pace=0.001):
+    print("| policy | case | microseconds | the peer's | ratio |\n|---|---|---|---|---|")
+    with proxying.workers(behind, pace=0.001), tempfile.NamedTemporaryFile() as log:
+        own = ["--usage-log", log.name] * given.usage
         for policy in POLICIES:
             with (
-                proxying.moorage(new_port, policy, *flags) as new,
+                proxying.moorage(new_port, policy, *flags, *own) as new,
                 proxying.moorage(old_port, policy, *flags, env=released) as old,
             ):
                 for case, load in CASES.items():

@@ -23,7 +23,9 @@ PACE = 0.002
 PATH = "/v1/chat/completions"
 
 _LENGTH = re.compile(rb"(?i)content-length: (\d+)")
-ANSWER = json.dumps({"choices": [{"message": {"role": "assistant", "content": "word " * 60}}]})
+_MESSAGE = {"role": "assistant", "content": "word " * 60}
+_USAGE = {"prompt_tokens": 500, "completion_tokens": 60}
+ANSWER = json.dumps({"choices": [{"message": _MESSAGE}], "usage": _USAGE})
 _EVENT = b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": "word " * 20}}]}).encode()
 _ABOUT = json.dumps({"model_path": "m", "served_model_name": "m", "data": [{"id": "m"}]})
 

@@ -181,11 +181,11 @@ def usage(data):
     """A reply loses nothing but usage, however it is cut. A request that is rewritten stays JSON."""
     cut, data = sum(data[:1]), data[1:]
     reader, relayed = ReplyUsage(), b""
+    reader.removes_chunk = True
     for part, is_last in ((data[:cut], False), (data[cut:], True)):
-        reader.read(part)
-        relayed += reader.without_usage_chunk(part, is_last=is_last)
-    assert relayed == data or b'"usage"' in data
-    assert 0 <= reader.tokens_cached <= reader.tokens_in
+        relayed += reader.relay(part, is_last=is_last)
+    assert relayed == data or b"tokens" in data
+    assert 0 <= reader.tokens().cached <= reader.tokens().prompt
     sent = Request(b"POST", b"/v1/completions", b"", {}, True, False, data)
     with suppress(*prompts.UNREADABLE):
         rewriting.rewrite(sent, "acme")

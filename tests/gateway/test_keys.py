@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from moorage import InvalidInput
+from moorage.gateway.body import prompts
 from moorage.gateway.keys.key_file import ApiKeys
 from moorage.gateway.keys.limits import RecentUse
 from moorage.gateway.keys.named import NamedKey
@@ -197,24 +198,47 @@ def test_a_response_is_only_for_the_name_that_made_it_through_any_gateway(start)
         ]
 
 
+FORGED = {"tools": [{"default": {"usage": {"input_tokens": 900_000}}}]}
+RESPONSE = {"input_tokens": 70, "output_tokens": 2, "input_tokens_details": {"cached_tokens": 64}}
+HALF = {"prompt_tokens": 35, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 32}}
+MESSAGE = {"input_tokens": 6, "cache_read_input_tokens": 64, "output_tokens": 1}
+
+
 @pytest.mark.parametrize(
-    "usages",
+    ("text", "expected"),
     [
-        [USAGE],
-        [{"input_tokens": 70, "output_tokens": 2, "input_tokens_details": {"cached_tokens": 64}}],
-        [
-            {"input_tokens": 6, "cache_read_input_tokens": 64, "output_tokens": 1},
-            {"output_tokens": 2},
-        ],
-        [None, {"prompt_tokens": "many"}, USAGE, {"prompt_tokens": -1}],
+        (json.dumps({"usage": USAGE} | FORGED, indent=1).encode(), (70, 64, 2)),
+        (WORD + event(response={"usage": RESPONSE} | FORGED) + event(**FORGED), (70, 64, 2)),
+        (event(message={"usage": MESSAGE}) + event(usage={"output_tokens": 2}), (70, 64, 2)),
+        (b"".join(event(choices=[{"index": n}], usage=HALF) for n in (0, 1, 1)), (70, 64, 2)),
+        (event(choices=[{"index": 0}], usage=HALF) + event(choices=[], usage=USAGE), (70, 64, 2)),
+        (event(usage=USAGE) + event(usage={"prompt_tokens": -1}) + b"data: tokens", (70, 64, 2)),
+        (b'{"content": "a", "tokens_evaluated": 5, "tokens_predicted": 4}', (5, 0, 4)),
+        (b'{"usage": {"total_tokens": 9}}', (9, 0, 0)),
     ],
+    ids=lambda _: "",
 )
-def test_usage_is_found_in_each_form_wherever_the_reply_is_cut(usages):
-    text = WORD + b"".join(event(usage=usage) for usage in usages)
+def test_usage_is_found_in_each_form_wherever_the_reply_is_cut(text, expected):
     for cut in range(len(text)):
-        reader = ReplyUsage()
-        reader.read(text[:cut]), reader.read(text[cut:])
-        assert (reader.tokens_in, reader.tokens_cached, reader.tokens_out) == (70, 64, 2)
+        usage = ReplyUsage()
+        relayed = usage.relay(text[:cut], is_last=False) + usage.relay(text[cut:], is_last=True)
+        assert (usage.tokens(), relayed) == (expected, text)
+
+
+def test_a_long_request_of_any_shape_has_an_estimate_in_which_a_file_is_short():
+    text = "x" * 40_000
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{text}"}}
+    bodies = {"documents": [text]}, {"messages": [{"role": "user", "content": [image]}]}
+    assert [prompts.estimate_tokens(json.dumps(own).encode()) // 1_000 for own in bodies] == [10, 0]
+
+
+def test_a_worker_that_hangs_up_is_named_and_costs_nothing(start):
+    started = start()
+    started.worker.says(b"", close=True)
+    answer = ask(started, "acme")
+    (own,) = recorded(started, 1)
+    assert (own.end, own.worker, tokens(own)) == ("broken", started.worker.url, (0, 0, 0, False))
+    assert (answer.status_code, answer.headers["x-moorage-request-id"]) == (502, own.id)
 
 
 def test_records_outlast_a_file_that_cannot_be_written_and_a_line_that_was_cut(start, tmp_path):
@@ -239,13 +263,15 @@ def test_records_outlast_a_file_that_cannot_be_written_and_a_line_that_was_cut(s
         ("sk-a name=a model=m", "did you mean 'models'"),
         ("sk-a at_once=1", "needs a name"),
         ("sk-a name=a at_once=0", "at_once"),
-        ("name=a at_once=1", "must start with the key"),
+        ("    at_once=1", "must start with the key"),
+        ("sk-a,name=a", "must start with the key"),
+        ("sk-a name=first at_once=1", "other limits"),
         ("sk-plain name=a", "an earlier line"),
     ],
 )
 def test_a_bad_line_is_named_and_its_key_is_not(file, line, said):
     with pytest.raises(InvalidInput, match=f"line 2: .*{said}") as raised:
-        ApiKeys(file("keys", f"sk-plain\n{line}"))
+        ApiKeys(file("keys", f"sk-plain name=first\n{line}"))
     assert not any(part in str(raised.value) for part in ("sk-", "s3cret"))
 
 

@@ -28,7 +28,7 @@ def usage(
 
     first, last = since.date() if since else date.min, until.date() if until else date.max
     totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for path in dict.fromkeys(path.resolve() for path in files):
+    for path in dict.fromkeys(map(Path.resolve, files)):
         for own in records.read(path):
             if first <= own.time.astimezone(UTC).date() <= last:
                 sums = totals[own.key or "", own.model or ""]

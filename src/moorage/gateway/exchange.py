@@ -19,6 +19,7 @@ from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.replies import ReplyReader
 from moorage.gateway.http.requests import SESSION, Request
+from moorage.gateway.keys import admission
 from moorage.gateway.proxy import Proxy
 from moorage.gateway.settings import TICK
 from moorage.gateway.upstream import retries, stored_responses
@@ -84,7 +85,9 @@ class Exchange:
             self._model = dict(parse_qsl(query)).get("model")
         if (key := request.key) or proxy.usage_log:
             self._meter = Meter(request, self._model)
-            if key and (refusal := self._meter.admit(key, proxy.recent_use[key.name])):
+            if key and (
+                refusal := admission.admit(request, key, proxy.recent_use[key.name], self._meter)
+            ):
                 return self._reply_locally(refusal)
         if headers.WORKER in request.consumed:
             self._pin = unquote(request.consumed[headers.WORKER].decode(errors="replace"))
@@ -140,6 +143,8 @@ class Exchange:
         if self._hashes:
             backend.stats.blocks += len(self._hashes)
             backend.stats.hits += permit.cache_hits
+        if self._meter is not None:
+            self._meter.worker = backend.name
         if state.tried:
             proxy.retries += 1
         attempt = self.attempt = Attempt(self, backend, permit, request, self._client.peer)
@@ -198,7 +203,7 @@ class Exchange:
             inspect = self._proxy.stored_responses.id_scanner(attempt.backend.name, request)
         relay = None
         if self._meter is not None:
-            lines += b"x-moorage-request-id: %b\r\n" % self._meter.id.encode()
+            lines += self._meter.header()
             relay = self._meter.relay
         return Sink(client.write, reply.head(lines, is_chunked), is_chunked, inspect, relay)
 
@@ -289,6 +294,8 @@ class Exchange:
     def _reply_locally(self, reply: LocalReply) -> None:
         self._close_upstream("cancelled")
         self._finish(reply.status, None, "refused")
+        if self._meter is not None:
+            reply = reply._replace(lines=reply.lines + self._meter.header())
         self._client.send_local_reply(self._request, reply)
 
     def cancel(self) -> None:
@@ -309,7 +316,7 @@ class Exchange:
         """Every ending passes here."""
         proxy = self._proxy
         if self._meter is not None:
-            record = self._meter.finish(status, backend.name if backend else None, end)
+            record = self._meter.finish(status, end)
             if proxy.usage_log:
                 proxy.usage_log.add(record)
         if proxy.queue.lane_of:

@@ -50,7 +50,7 @@ class Proxy:
         self.stored_responses = StoredResponses(self.backends, self.router)
         self.keys: ApiKeys | None = None
         self.recent_use: dict[str, RecentUse] = defaultdict(RecentUse)  # by a key's name
-        self.usage_log = settings.usage_log and UsageLog(settings.usage_log)
+        self.usage_log = UsageLog(settings.usage_log) if settings.usage_log else None
         self.connections: set[OpenConnection] = set()
         self.local_errors: Counter[int] = Counter()
         self.retries = self.retries_denied = 0
@@ -88,11 +88,8 @@ class Proxy:
                 connection.tick()
             self.backends.tick(self.in_flight())
             self.queue.dispatch()  # an inhibition may have run out
-            self.flush_usage()
-
-    def flush_usage(self) -> None:
-        if self.usage_log:
-            self.usage_log.flush()
+            if self.usage_log:
+                self.usage_log.flush()
 
     # Metrics and logs
 

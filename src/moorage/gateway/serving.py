@@ -97,7 +97,8 @@ async def _run(
     signals.clear()
     server.close()
     await _drain_connections(proxy, signals)
-    proxy.flush_usage()
+    if proxy.usage_log:
+        proxy.usage_log.close()
     for task in tasks:
         task.cancel()
         with suppress(asyncio.CancelledError):

@@ -63,7 +63,9 @@ def estimate_tokens(body: bytes) -> int:
     """A short body is not decoded. In a long one, a file counts as a few bytes."""
     if len(body) > MAX_UNDECODED:
         try:
-            body = prompt_text.text(read_json(_request, body))
+            request = read_json(_request, body)
+            is_known = request.messages or request.input or request.prompt
+            body = prompt_text.text(request) if is_known else body
         except UNREADABLE:
             body = b"" if forms.boundary(body) else body
     return len(body) // BYTES_PER_TOKEN

@@ -7,11 +7,10 @@ _ANYWHERE = b"""chat/completions completions completion embeddings embedding emb
 _UNDER_V1 = b"""responses messages messages/count_tokens score classify moderations
     audio/transcriptions audio/translations audio/speech""".split()  # too generic without /v1/
 
-POSTED = {b"/" + r for r in _ANYWHERE} | {b"/v1/" + r for r in (*_ANYWHERE, *_UNDER_V1)}
-# They count tokens, and run no model.
-FREE = {path for path in POSTED if path.endswith((b"tokenize", b"count_tokens"))}
+PATHS = {b"/" + r for r in _ANYWHERE} | {b"/v1/" + r for r in (*_ANYWHERE, *_UNDER_V1)}
+RUN_A_MODEL = {path for path in PATHS if not path.endswith((b"tokenize", b"count_tokens"))}
 GENERATING = {
-    p for p in POSTED - FREE if re.search(rb"completion|generate|infill|responses|messages", p)
+    p for p in RUN_A_MODEL if re.search(rb"completion|generate|infill|responses|messages", p)
 }
 
 # No part may be empty or start with a dot or a %, so no engine can read one as another route.
@@ -24,9 +23,9 @@ _FOLLOW_UPS = re.compile(
 
 
 def is_inference(method: bytes, path: bytes) -> bool:
-    return method == b"POST" and path in POSTED
+    return method == b"POST" and path in PATHS
 
 
-def is_for_users(method: bytes, path: bytes) -> bool:
+def is_open_to_named_keys(method: bytes, path: bytes) -> bool:
     """Inference, the list of models, and what can be done with a stored response."""
     return is_inference(method, path) or bool(_FOLLOW_UPS.fullmatch(b"%b %b" % (method, path)))

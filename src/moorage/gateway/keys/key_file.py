@@ -1,6 +1,7 @@
 """The API keys that clients must send, if the gateway has --keys."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ class ApiKeys:
     def __init__(self, path: Path) -> None:
         """One key on each line. A # at the start of a line or after a space begins a comment."""
         self._by_hash: dict[bytes, NamedKey | None] = {}
+        self._by_name: dict[str, NamedKey] = {}
         for number, line in enumerate(disk.read_text(path).split("\n"), 1):
             if words := " ".join(["", *line.split()]).partition(" #")[0].split():
                 try:
@@ -31,9 +33,15 @@ class ApiKeys:
             raise file_error(str(path), None, "has no key, so nobody could be let in")
 
     def _add(self, secret: str, *settings: str) -> None:
-        if secret.partition("=")[0] in _PARSERS and settings:
-            raise InvalidInput("must start with the key itself")
+        if _SETTING.search(
+            secret
+        ):  # or a line that was wrapped would make a key that anyone can guess
+            raise InvalidInput("must start with the key itself, and a space before each setting")
         named = _named(settings) if settings else None
+        if named and _limits(self._by_name.setdefault(named.name, named)) != _limits(named):
+            raise InvalidInput(
+                "has other limits than an earlier key of its name; make them the same"
+            )
         if self._by_hash.setdefault(_hash(targets.key(secret).encode()), named) != named:
             raise InvalidInput("has a key that an earlier line gives other settings; keep one")
 
@@ -48,6 +56,10 @@ class ApiKeys:
 
 def _hash(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
+
+
+def _limits(key: NamedKey) -> object:
+    return key.requests_per_minute, key.tokens_per_minute, key.at_once
 
 
 def _named(settings: tuple[str, ...]) -> NamedKey:
@@ -87,3 +99,4 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "routes": partial(_list, _route),
     "pin": fields.flag,
 }
+_SETTING = re.compile(rf"(^|[,;])({'|'.join(_PARSERS)})=")

@@ -20,7 +20,7 @@ class NamedKey(Struct, frozen=True):
 
     def may_reach(self, method: bytes, path: bytes) -> bool:
         return (
-            inference_routes.is_for_users(method, path)
+            inference_routes.is_open_to_named_keys(method, path)
             or ALL_ROUTES in self.routes
             or path.decode(errors="replace") in self.routes
         )

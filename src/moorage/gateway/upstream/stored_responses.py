@@ -23,7 +23,7 @@ from moorage.gateway.upstream.backend_set import BackendSet
 from moorage.routing import Router
 
 PATH = b"/v1/responses"
-MAKER = "moorage_key"
+KEY_NAME_FIELD = "moorage_key"
 MAX_CACHED_IDS = 100_000
 MAX_SCANNED = 16 * 2**10  # bytes at the start of a reply, in which its id is looked for
 PROBE_BATCH = 64
@@ -110,7 +110,7 @@ async def _first_with(path: bytes, workers: list[Backend], request: Request) -> 
     async def ask(backend: Backend) -> _Owner | None:
         with suppress(OSError):
             status, body = await backend.get(path, request)
-            return _Owner(backend.name, _maker(body)) if status == 200 else None
+            return _Owner(backend.name, _key_name(body)) if status == 200 else None
         return None
 
     tasks = [asyncio.create_task(ask(backend)) for backend in workers]
@@ -124,8 +124,8 @@ async def _first_with(path: bytes, workers: list[Backend], request: Request) -> 
             task.cancel()
 
 
-def _maker(body: bytes) -> str | None:
+def _key_name(body: bytes) -> str | None:
     with suppress(*prompts.UNREADABLE):
-        name = (_decode_stored(body).metadata or {}).get(MAKER)
+        name = (_decode_stored(body).metadata or {}).get(KEY_NAME_FIELD)
         return name if isinstance(name, str) else None
     return None

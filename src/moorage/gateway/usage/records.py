@@ -1,5 +1,6 @@
 """Usage records, and the file that has one on each line."""
 
+import os
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -48,10 +49,12 @@ class UsageLog:
         self._path, self._unwritten, self._is_failing = path, bytearray(), False
         self.dropped = 0
         try:
-            with path.open("a+b") as file:
-                file.seek(max(file.tell() - 1, 0))
-                if file.read(1).strip(b"\n"):  # a crash has cut its last line
-                    file.write(b"\n")
+            with path.open("a+b", buffering=0) as file:
+                if file.seekable() and file.tell():
+                    file.seek(-1, os.SEEK_END)
+                    file.write(
+                        b"\n" * (file.read(1) != b"\n")
+                    )  # a crash may have cut its last line
         except OSError as error:
             raise file_error(str(path), None, f"cannot be written: {error.strerror}") from None
 
@@ -73,9 +76,15 @@ class UsageLog:
                 log.error("usage is not written", file=str(self._path), cause=error.strerror)
             self._is_failing = True
 
+    def close(self) -> None:
+        self.flush()
+        if lost := self.dropped + self._unwritten.count(b"\n"):
+            log.error("usage records are lost", file=str(self._path), count=lost)
+
 
 def read(path: Path) -> Iterator[UsageRecord]:
     """A line that is damaged is passed over with a warning, so that it costs no other its bill."""
+    damaged = 0
     try:
         with path.open("rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
@@ -83,8 +92,8 @@ def read(path: Path) -> Iterator[UsageRecord]:
                     if line.strip():
                         yield _decode(line)
                 except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                    if number == 1:
-                        raise file_error(str(path), 1, f"is no usage record: {error}") from None
+                    if (damaged := damaged + 1) == number == 3:
+                        raise file_error(str(path), 1, f"is no usage log: {error}") from None
                     file_warning(str(path), number, f"is left out: {error}")
     except OSError as error:
         raise file_error(str(path), None, f"cannot be read: {error.strerror}") from None

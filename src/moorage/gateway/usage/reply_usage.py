@@ -1,22 +1,26 @@
-"""Finds the usage in a reply as it passes, streamed or not, in OpenAI's or Anthropic's form. No I/O.
-
-The reply is not parsed. Inside a JSON string each quote is escaped, so no generated text looks like usage.
-"""
+"""Finds the usage in a reply as it passes, in OpenAI's, Anthropic's or llama.cpp's form. No I/O."""
 
 import re
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-MAX_USAGE = 2_048  # bytes of one `usage` object
-MAX_HELD = 64 * 2**10  # bytes of a line that are kept back, in case it is to be removed
+MAX_HELD = 4 * 2**20  # bytes of a whole reply, or of one line of a stream, that can be read
+MAX_CHOICES = 1_024
 
-_USAGE = re.compile(rb'"usage"\s{0,8}:\s{0,8}(\{(?:[^{}]{1,999}+|\{[^{}]{0,999}+\}){0,64}+\})')
-_ONLY_USAGE = re.compile(rb'(?m)^data:(?=.*"choices": ?\[\])(?=.*"usage": ?\{).*\n(?:\r?\n)?')
+_EVENT = re.compile(rb"(?m)^data:(.*)(?:\n(?:\r?\n)?|\Z)")
 
 Count = Annotated[int, Meta(ge=0, le=10**9)] | None
+
+
+class Tokens(NamedTuple):
+    """`prompt` includes `cached`."""
+
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
 
 
 class _Details(Struct):
@@ -26,6 +30,7 @@ class _Details(Struct):
 class _Usage(Struct):
     prompt_tokens: Count = None
     completion_tokens: Count = None
+    total_tokens: Count = None
     prompt_tokens_details: _Details | None = None
     input_tokens: Count = None
     output_tokens: Count = None
@@ -33,39 +38,101 @@ class _Usage(Struct):
     cache_read_input_tokens: Count = None  # Anthropic leaves these two out of `input_tokens`
     cache_creation_input_tokens: Count = None
 
+    def tokens(self) -> Tokens:
+        read, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
+        output = self.completion_tokens or self.output_tokens or 0
+        prompt = self.prompt_tokens or (self.input_tokens or 0) + read + written
+        prompt = prompt or max((self.total_tokens or 0) - output, 0)
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return Tokens(prompt, min((details and details.cached_tokens) or read, prompt), output)
 
-_decode = msgspec.json.Decoder(_Usage).decode
+
+class _Inner(Struct):
+    usage: _Usage | None = None
+
+
+class _Choice(Struct):
+    index: int | None = None
+
+
+class _Reply(Struct):
+    """A whole reply, or one event. A `usage` anywhere else may be the client's or the model's text."""
+
+    usage: _Usage | None = None
+    choices: list[_Choice] | None = None
+    response: _Inner | str | None = None
+    message: _Inner | str | None = None
+    tokens_evaluated: Count = None
+    tokens_predicted: Count = None
+
+    def tokens(self) -> Tokens:
+        inner = self.response or self.message
+        if usage := self.usage or (isinstance(inner, _Inner) and inner.usage):
+            return usage.tokens()
+        return Tokens(self.tokens_evaluated or 0, 0, self.tokens_predicted or 0)
+
+
+_decode = msgspec.json.Decoder(_Reply).decode
 
 
 class ReplyUsage:
-    """`tokens_in` includes `tokens_cached`. `events` counts a stream's, for an estimate."""
+    """`events` and `size` are for an estimate. `removes_chunk` leaves out an event of usage alone."""
 
-    # Defaults on the class cost nothing for each request.
-    tokens_in = tokens_cached = tokens_out = events = size = 0
-    _tail = _held = b""
+    __slots__ = ("_by_choice", "_held", "_is_stream", "events", "removes_chunk", "size")
 
-    def read(self, part: bytes) -> None:
+    def __init__(self) -> None:
+        self.events = self.size = 0
+        self.removes_chunk = self._is_stream = False
+        self._held = bytearray()
+        self._by_choice: dict[int | None, Tokens] = {}
+
+    def tokens(self) -> Tokens:
+        """The usage of the whole request, or else the sum of its choices'."""
+        own = self._by_choice
+        return own.get(None) or Tokens(*map(sum, zip(*own.values(), strict=True)))
+
+    def relay(self, part: bytes, *, is_last: bool) -> bytes:
+        """Returns what to pass on. A line that may be removed is kept back until it is whole."""
+        if not self.size:
+            self._is_stream = not part.lstrip().startswith((b"{", b"["))
         self.size += len(part)
-        self.events += part.count(b"\n\n") or part.count(b"\n\r\n")
-        text = self._tail + part
-        if b'_tokens"' in text:
-            for found in _USAGE.findall(text):
-                with suppress(msgspec.DecodeError, UnicodeError):
-                    self._note(_decode(found))
-        self._tail = b"" if part.endswith(b"}\n\n") else text[-MAX_USAGE:]
+        if not self._is_stream:
+            self._read_whole(part, is_last)
+            return part
+        lines = part
+        if self._held or not part.endswith(b"\n"):
+            held, newline = self._held, part.rfind(b"\n") + 1
+            is_all = is_last or len(held) > MAX_HELD
+            if is_all or newline:
+                end = len(part) if is_all else newline
+                lines, self._held = bytes(held) + part[:end], bytearray(part[end:])
+            else:
+                lines = b""
+                held += part
+        self.events += lines.count(b"data:")
+        kept = _EVENT.sub(self._read_event, lines) if b"tokens" in lines else lines
+        return kept if self.removes_chunk else part
 
-    def _note(self, usage: _Usage) -> None:
-        """A stream may give its counts in several parts. None lowers an earlier one."""
-        read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-        details = usage.prompt_tokens_details or usage.input_tokens_details
-        if prompt := usage.prompt_tokens or (usage.input_tokens or 0) + read + written:
-            self.tokens_in = max(self.tokens_in, prompt)
-            self.tokens_cached = min((details and details.cached_tokens) or read, prompt)
-        self.tokens_out = max(self.tokens_out, usage.completion_tokens or usage.output_tokens or 0)
+    def _read_whole(self, part: bytes, is_last: bool) -> None:
+        if self.size > MAX_HELD:
+            self._held.clear()
+        elif is_last:
+            self._read(self._held + part if self._held else part)
+        else:
+            self._held += part
 
-    def without_usage_chunk(self, part: bytes, *, is_last: bool) -> bytes:
-        """A line is passed on once it is whole, which is no later than a client could use it."""
-        text = self._held + part
-        end = len(text) if is_last or len(text) > MAX_HELD else text.rfind(b"\n") + 1
-        lines, self._held = text[:end], text[end:]
-        return _ONLY_USAGE.sub(b"", lines) if b'_tokens"' in lines else lines
+    def _read_event(self, event: re.Match[bytes]) -> bytes:
+        reply = self._read(event[1])
+        return b"" if reply and reply.usage and reply.choices == [] else event[0]
+
+    def _read(self, text: bytes | bytearray) -> _Reply | None:
+        """A stream may give its counts in several parts, or anew in each event."""
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            reply, known = _decode(text), self._by_choice
+            if any(new := reply.tokens()) and len(known) < MAX_CHOICES:
+                choice = reply.choices[0].index if reply.choices else None
+                if old := known.get(choice):
+                    new = (new if new.prompt else old)._replace(output=new.output or old.output)
+                known[choice] = new
+            return reply
+        return None

@@ -1,0 +1,27 @@
+"""Checks and rewrites a named key's request, once its body has arrived."""
+
+from moorage.gateway.body import forms, prompts
+from moorage.gateway.http import inference_routes, local_replies
+from moorage.gateway.http.local_replies import LocalReply
+from moorage.gateway.http.requests import Request
+from moorage.gateway.keys import rewriting
+from moorage.gateway.keys.limits import RecentUse
+from moorage.gateway.keys.named import NamedKey
+from moorage.gateway.usage.meter import Meter
+
+
+def admit(request: Request, key: NamedKey, use: RecentUse, meter: Meter) -> LocalReply | None:
+    """Unless it is refused, `meter` now counts it against `use`."""
+    is_inference = inference_routes.is_inference(request.method, request.path)
+    if (is_inference or meter.model) and not key.may_use(meter.model):
+        known = ", ".join(sorted(key.models))
+        return local_replies.error(404, "model_not_found", f"this key's models are {known}")
+    rewriting.ask_for_plain_text(request)
+    if is_inference and not (b"/audio/" in request.path and forms.boundary(request.body)):
+        try:
+            meter.usage.removes_chunk = rewriting.rewrite(request, key.name)
+        except prompts.UNREADABLE as error:
+            message = f"the body must be a JSON object: {error}"
+            return local_replies.error(400, "malformed_request", message)
+    over = meter.count_against(key, use)
+    return local_replies.rate_limited(*over) if over else None
