@@ -45,14 +45,19 @@ def container(name="c", ports=(), restartPolicy=None, **amounts):  # noqa: N803
 
 
 class PerThread(httpx.BaseTransport):
-    """A shared pool may close a connection as idle just when another thread has begun to use it."""
+    """A shared pool may close a connection as idle just when another thread has begun to use it.
 
-    def __init__(self, trust):
-        self._trust, self._own = trust, weakref.WeakKeyDictionary()
+    Nor is a TLS context shared: each connect writes to it, while another thread may be reading it.
+    """
+
+    def __init__(self, certificate):
+        self._certificate, self._own = certificate, weakref.WeakKeyDictionary()
 
     def handle_request(self, request):
         if (thread := threading.current_thread()) not in self._own:
-            self._own[thread] = httpx.HTTPTransport(self._trust)
+            self._own[thread] = httpx.HTTPTransport(
+                ssl.create_default_context(cafile=self._certificate)
+            )
             weakref.finalize(thread, self._own[thread].close)
         return self._own[thread].handle_request(request)
 
@@ -88,10 +93,10 @@ class Cluster:
     def __init__(self, folder, port, script):
         self.script = script  # runs a command of kube.sh on this cluster
         self.folder, self.url = folder, f"https://127.0.0.1:{port}"
-        self.trust = ssl.create_default_context(cafile=folder / "tls.crt")
+        self.certificate = folder / "tls.crt"
         token = {"authorization": f"Bearer {(folder / 'token').read_text().strip()}"}
         self.http = httpx.Client(
-            base_url=self.url, transport=PerThread(self.trust), headers=token, timeout=30
+            base_url=self.url, transport=PerThread(self.certificate), headers=token, timeout=30
         )
 
     def call(self, method, path, body=None, **query):

@@ -35,7 +35,7 @@ def proxy(cluster, handle):
         def log_message(self, *_):
             pass
 
-    options = {"base_url": cluster.url, "transport": PerThread(cluster.trust), "timeout": 90}
+    options = {"base_url": cluster.url, "transport": PerThread(cluster.certificate), "timeout": 90}
     with httpx.Client(**options) as http, _Server(("127.0.0.1", 0), Caller) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
