@@ -2,12 +2,13 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from itertools import count
 from typing import Any
 
 from moorage.client import AsyncClient
+from moorage.model.deployments import Deployment
 from moorage.model.errors import Conflict, NotFound
 from moorage.model.node import Node
 from moorage.model.records import Placement
@@ -43,21 +44,24 @@ def _nodes() -> Iterator[Node]:
 
 class Machines:
     def __init__(
-        self, client: AsyncClient, spawn: Callable[[Coroutine[Any, Any, None]], object]
+        self,
+        client: AsyncClient,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+        listen: Callable[[int], Awaitable[asyncio.Server]],
     ) -> None:
-        self._client, self._spawn = client, spawn
+        """`listen` starts a worker on a port."""
+        self._client, self._spawn, self._listen = client, spawn, listen
+        self._workers: dict[int, asyncio.Server] = {}  # by the id of their placement
         self._random, self._numbers = random.Random(7), count(1)
 
-    async def start(self, worker_port: int) -> None:
+    async def start(self) -> None:
         self._spawn(self._run_runtime())
         for node in _nodes():
             await self._client.put_node(node)
-        worker = Workload(
-            "worker", cpu=4, memory="32Gi", gpu=1, service=SERVICE, port=worker_port, movable=True,
-            labels={"app": SERVICE}, anti_affinity={},
-        )  # fmt: skip
-        for number in range(1, WORKERS + 1):
-            await self._client.place(worker.named(f"{SERVICE}-{number}"))
+        worker = {"cpu": 4, "memory": "32Gi", "gpu": 1, "service": SERVICE, "port": "auto"}
+        await self._client.apply(
+            deployments=[Deployment(SERVICE, workload=worker, replicas=WORKERS)]
+        )
         for _ in range(JOBS):
             await self._submit(self._random.uniform(5, 90))
         await self._client.place(Workload("pretrain", gpu=8, memory="2Ti", wait=True))
@@ -92,14 +96,23 @@ class Machines:
 
     async def _run_runtime(self) -> None:
         async for change in self._client.follow(after=0):
-            if isinstance(change.value, Placement) and change.value.state in (
-                "reserved",
-                "stopping",
+            own = change.value
+            if (
+                isinstance(own, Placement)
+                and own.state in ("reserved", "stopping")
+                and not own.finishing
             ):
-                self._spawn(self._carry_out(change.value))
+                self._spawn(self._carry_out(own))
 
     async def _carry_out(self, placement: Placement) -> None:
         await asyncio.sleep(self._random.uniform(0.3, 1.5))
         verb = self._client.confirm if placement.state == "reserved" else self._client.release
+        if placement.state == "stopping" and (worker := self._workers.pop(placement.id, None)):
+            worker.close()
+        elif placement.state == "reserved" and placement.port and placement.id not in self._workers:
+            try:
+                self._workers[placement.id] = await self._listen(placement.port)
+            except OSError:  # something else has the port, so its replacement gets another
+                verb = self._client.release
         with suppress(Conflict, NotFound):
             await verb(placement.workload, id=placement.id)

@@ -17,7 +17,6 @@ _DONE = "data: [DONE]\n\n"
 
 
 async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Every worker is this one listener."""
     with (
         closing(writer),
         suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError),

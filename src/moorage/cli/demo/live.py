@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import httpx
 
@@ -47,7 +48,6 @@ async def _demo(folder: str, as_json: bool) -> None:
             _program(own, "serve", "--db", f"{folder}/fleet.db", "--strategy", "tight")
         )
         client = await enter(AsyncClient(url, token))
-        workers = await enter(await asyncio.start_server(traffic.answer, "127.0.0.1", 0))
         follower = _program(
             own | {"MOORAGE_URL": url}, "gateway", "--service", SERVICE, "--name", "demo"
         )
@@ -55,8 +55,9 @@ async def _demo(folder: str, as_json: bool) -> None:
         http = await enter(httpx.AsyncClient(base_url=gateway, trust_env=False, timeout=30))
         tasks = await enter(asyncio.TaskGroup())
 
-        machines = Machines(client, tasks.create_task)
-        await machines.start(workers.sockets[0].getsockname()[1])
+        listen = partial(asyncio.start_server, traffic.answer, "127.0.0.1")
+        machines = Machines(client, tasks.create_task, listen)
+        await machines.start()
         while len((await client.service(SERVICE)).workers) < WORKERS:
             await asyncio.sleep(0.1)
         for _ in range(CALLERS):
