@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from moorage import Conflict, Denied, Gang, InvalidInput, Node, NotFound, Workload
+from moorage import Conflict, Denied, Deployment, Gang, InvalidInput, Node, NotFound, Workload
 from moorage.model.access import new_secret
 from moorage.server.routes import ROUTES
 
@@ -14,14 +14,14 @@ ROLES = ("admin", "read-only", "tenant", "gateway", "node", "join")
 # Written out apart from the server's own table. An administrator may call all but `join`.
 READS = """peek peek_gang explain rank capacity placement placements node nodes assignments drain_status
     pick queue summary tenants changes service services gateways overview gang gangs waiting shares
-    victims usage history"""
+    victims usage history deployments deployment"""
 ALLOWED = {
     "read-only": f"{READS} stranded rollouts snapshot",
     "tenant": f"""{READS} place place_all confirm renew pause resume stop release put_node remove_node
         update_node report heartbeat drain undrain create_token tokens revoke_token place_gang
-        release_gang set_priority""",
+        release_gang set_priority apply scale restart rollback remove_deployment logs""",
     "gateway": "service gateway_heartbeat sign_off_gateway",
-    "node": "join heartbeat assignments",
+    "node": "join heartbeat assignments serve_logs",
     "join": "join",
 }
 BODIES = {
@@ -35,6 +35,7 @@ BODIES = {
     "adopt": {"workload": {"name": "adopted"}},
     "join": {"node": {"name": "own"}, "credential_sha256": "0" * 64},
     "gateway_heartbeat": {"service": "chat"},
+    "scale": {"replicas": 0},
     "move": {"to": "n"},
     "roll": {"nodes": []},
     "create_token": {"role": "join"},
@@ -67,7 +68,9 @@ def test_every_route_against_every_role(serve):
         for route in ROUTES:
             verb = route.function.__name__
             allowed = (
-                verb != "join" if role == "admin" else verb in [*ALLOWED[role].split(), "whoami"]
+                verb not in ("join", "serve_logs")
+                if role == "admin"
+                else verb in [*ALLOWED[role].split(), "whoami"]
             )
             status = call(server, route, secret, "mine" if role == "node" else "thing").status_code
             assert (status != 403, status < 500, status != 401) == (allowed, True, True), (
@@ -108,6 +111,9 @@ def test_no_route_shows_or_touches_what_is_another_tenants(serve):
     rival.place(Workload("secret-waiter", cpu=99, wait=True))
     rival.place_gang(Gang("secret-job", [Workload("secret-member", cpu=99)], wait=True))
     rival.place_gang(Gang("secret-gang", [Workload("secret-runner", cpu=1)]))
+    rival.apply(
+        deployments=[Deployment("secret-job", workload={"cpu": 99, "env": {"A": "secret-"}})]
+    )
     join_token = rival.create_token("join", name="secret-join")
 
     def theirs():

@@ -60,7 +60,8 @@ def apply(call: Call) -> Applied:
 @route("GET /v1/deployments", READERS, Page[DeploymentState], query=TENANT | paging.PAGED)
 def deployments(call: Call) -> Page[DeploymentState]:
     """List deployments, by tenant and name."""
-    keys = (key for key in call.leader.state.deployments if call.tenant in (None, key[0]))
+    tenant = call.tenant
+    keys = (key for key in call.leader.state.deployments if tenant in (None, key[0]))
     return paging.page(
         call,
         keys,
