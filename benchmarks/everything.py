@@ -36,6 +36,7 @@ def main():
         ["gateway", "--peers", given.routers, "--rounds", "3"],
         ["gateway_cost", "--release", given.release],
         ["gateway_cost", "--usage"],
+        ["gateway_bodies", "--release", given.release],
         ["outliers", "--release", given.release],
         ["clients"],
         ["dashboard"],
