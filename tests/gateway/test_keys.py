@@ -9,10 +9,10 @@ import pytest
 
 from moorage import InvalidInput
 from moorage.gateway.body import prompts
+from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.keys.key_file import ApiKeys
-from moorage.gateway.keys.limits import RecentUse
-from moorage.gateway.keys.named import NamedKey
 from moorage.gateway.usage import records
+from moorage.gateway.usage.limits import RecentUse
 from moorage.gateway.usage.reply_usage import ReplyUsage
 from tests.gateway import rig
 from tests.gateway.rig import CHAT, END, STREAM, chunk, reply

@@ -12,16 +12,16 @@ from moorage import listening
 from moorage.gateway.body_memory import BodyMemory
 from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
+from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.http.requests import Request
 from moorage.gateway.keys.key_file import ApiKeys
-from moorage.gateway.keys.limits import RecentUse
-from moorage.gateway.keys.named import NamedKey
 from moorage.gateway.queue import RequestQueue
 from moorage.gateway.settings import TICK, Settings
 from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.backend_set import BackendSet
 from moorage.gateway.upstream.retries import Failure
 from moorage.gateway.upstream.stored_responses import StoredResponses
+from moorage.gateway.usage.limits import RecentUse
 from moorage.gateway.usage.records import UsageLog
 from moorage.routing import Router
 

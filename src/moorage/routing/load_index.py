@@ -1,8 +1,9 @@
 """Workers by their load, so that the least loaded is found without reading them all."""
 
-import random
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from moorage.routing.picker import default_sample
 
 W = TypeVar("W", bound=Hashable)
 
@@ -29,4 +30,5 @@ class LoadIndex(Generic[W]):
 
     def least_loaded(self) -> W:
         """Each of several equals is as likely as the others. There are few distinct loads."""
-        return random.choice(self._by_load[min(self._by_load)])
+        equals = self._by_load[min(self._by_load)]
+        return equals[default_sample(len(equals))]

@@ -15,6 +15,7 @@ from moorage.model.errors import InvalidInput
 
 W = TypeVar("W")
 Sample = Callable[[int], int]
+default_sample: Sample = random.randrange
 
 POLICIES = ("round-robin", "random", "p2c", "least-loaded", "device-aware")
 
@@ -47,7 +48,7 @@ class Picker:
         if not isinstance(ratio, (int, float)):
             raise InvalidInput(f"expected a number, not {fields.quote(ratio)}", ("ratio",))
         self._policy = fields.field("policy", fields.choice, policy, POLICIES, "policy")
-        self._sample = random.randrange if sample is None else sample
+        self._sample = default_sample if sample is None else sample
         self._ratio = max(1, ratio)
         self._cursor = 0
         self._lock = Lock()

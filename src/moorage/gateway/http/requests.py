@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
-from moorage.gateway.keys.named import NamedKey
+from moorage.gateway.http.named_key import NamedKey
 
 SESSION = b"x-moorage-session"
 _CREDENTIALS = (b"authorization", b"x-api-key")

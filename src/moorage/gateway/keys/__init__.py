@@ -1,1 +1,1 @@
-"""Who may send what, and how much of it."""
+"""The file of keys, and what is done to a named key's requests."""

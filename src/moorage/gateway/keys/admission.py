@@ -3,10 +3,10 @@
 from moorage.gateway.body import forms, prompts
 from moorage.gateway.http import inference_routes, local_replies
 from moorage.gateway.http.local_replies import LocalReply
+from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.http.requests import Request
 from moorage.gateway.keys import rewriting
-from moorage.gateway.keys.limits import RecentUse
-from moorage.gateway.keys.named import NamedKey
+from moorage.gateway.usage.limits import RecentUse
 from moorage.gateway.usage.meter import Meter
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from moorage.formats.text import disk
 from moorage.formats.text.document import file_error
+from moorage.gateway.http.named_key import ALL_ROUTES, NamedKey
 from moorage.gateway.http.requests import Request
-from moorage.gateway.keys.named import ALL_ROUTES, NamedKey
 from moorage.gateway.upstream import targets
 from moorage.model import fields
 from moorage.model.errors import InvalidInput

@@ -1,1 +1,1 @@
-"""The tokens that each request has used."""
+"""The tokens that each request has used, and the limits on them."""

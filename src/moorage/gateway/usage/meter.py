@@ -7,10 +7,10 @@ from time import monotonic
 
 from moorage.gateway.body import prompts
 from moorage.gateway.http import inference_routes
+from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.http.replies import ReplyReader
 from moorage.gateway.http.requests import Request
-from moorage.gateway.keys.limits import OverLimit, RecentUse
-from moorage.gateway.keys.named import NamedKey
+from moorage.gateway.usage.limits import OverLimit, RecentUse
 from moorage.gateway.usage.records import End, UsageRecord
 from moorage.gateway.usage.reply_usage import ReplyUsage, Tokens
 

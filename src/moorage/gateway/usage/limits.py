@@ -6,7 +6,7 @@ Each limit is a leaky bucket that holds a minute's worth, so that much may come 
 import math
 from typing import NamedTuple
 
-from moorage.gateway.keys.named import NamedKey
+from moorage.gateway.http.named_key import NamedKey
 
 
 class OverLimit(NamedTuple):
