@@ -1,7 +1,6 @@
 """`moorage events`."""
 
 import json
-import signal
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -34,7 +33,6 @@ def events(
     wanted = [
         fields.field("--kind", fields.choice, own, kinds.BY_NAME, "kind") for own in kind or ()
     ]
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     with remote.client() as client:
         changes: Iterable[Change]
         changes = client.follow(after, tenant=tenant) if follow else client.changes(after or 0)
