@@ -8,6 +8,7 @@ from moorage.model.errors import InvalidInput
 
 PREFIX = "gateway/"
 DEVICES = ("accelerator", "gpu", "cpu")
+ROLES = ("both", "prefill", "decode")
 
 
 def cap(value: object) -> int:
@@ -22,6 +23,10 @@ def device(value: object) -> str:
     return fields.choice(value, DEVICES, "device")
 
 
+def role(value: object) -> str:
+    return fields.choice(value, ROLES, "role")
+
+
 def models(value: object) -> tuple[str, ...]:
     """A list, or one text with commas."""
     if value and isinstance(value, str):
@@ -33,6 +38,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "gateway/scheme": lambda value: fields.choice(value, ("http", "https"), "scheme"),
     "gateway/device": device,
     "gateway/models": models,
+    "gateway/role": role,
     "gateway/cap": cap,
     "gateway/cache_tokens": cache_tokens,
 }

@@ -3,11 +3,12 @@
 from moorage.routing.permit import Permit
 from moorage.routing.picker import Candidate, Decision, Picker
 from moorage.routing.router import Router, Unroutable
-from moorage.routing.worker import Worker, WorkerState
+from moorage.routing.worker import LoadReport, Worker, WorkerState
 
 __all__ = [
     "Candidate",
     "Decision",
+    "LoadReport",
     "Permit",
     "Picker",
     "Router",

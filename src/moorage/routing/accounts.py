@@ -1,20 +1,18 @@
-"""A router's accounts of its workers, and the lists of those that can take a request now.
-
-The lists are updated as a worker fills or frees up, so a request need not filter the workers.
-"""
+"""A router's account of one worker: its load, its cache and its health."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable
-from functools import cache
+from collections.abc import Hashable
 from operator import attrgetter
 
-from moorage.routing.cache_index import CacheIndex
+from moorage.routing.cache_index import CacheIndex, ReportedCache
+from moorage.routing.holders import Holder
 from moorage.routing.load_index import LoadIndex
 from moorage.routing.rendezvous import stable_hash
 from moorage.routing.worker import Worker, WorkerState
 
-_ORDER = attrgetter("order")
+ORDER = attrgetter("order")
+LOAD = attrgetter("load")
 
 
 class WorkerAccount:
@@ -26,23 +24,29 @@ class WorkerAccount:
         "draining",
         "ejections",
         "errors",
+        "estimate",
         "failed_last",
         "failures",
+        "holder",
         "in_flight",
         "index",
         "inhibited_until",
         "is_available",
         "listed",
+        "lists",
+        "load",
         "load_indexes",
         "name_hash",
         "occupancy",
         "open_forks",
         "order",
+        "others",
+        "others_waiting",
         "overloaded_until",
         "queued",
         "ready",
         "requests",
-        "subsets",
+        "slowness",
         "unreachable",
         "work",
         "worker",
@@ -51,13 +55,19 @@ class WorkerAccount:
     def __init__(self, worker: Worker, order: int) -> None:
         self.order = order
         self.name_hash = stable_hash(worker.name)
-        self.index = CacheIndex(worker.cache_blocks)
+        self.estimate = CacheIndex(worker.cache_blocks)
+        self.index: CacheIndex | ReportedCache = self.estimate  # until the worker reports its cache
+        self.holder: Holder[WorkerAccount] | None = None  # among many workers
         self.listed: tuple[str, ...] = ()  # the models that it says it has
-        self.subsets: list[Subset] = []
-        self.load_indexes: list[LoadIndex[WorkerAccount]] = []  # of its subsets that have one
+        # It keeps itself in these while it is available: see `subsets.py`.
+        self.lists: list[list[WorkerAccount]] = []
+        self.load_indexes: list[LoadIndex[WorkerAccount]] = []
         self.is_available = False
 
         self.in_flight = self.occupancy = 0
+        self.others = self.others_waiting = 0  # requests that came by other routers
+        self.slowness: float = 1
+        self.load: float = 0
         self.queued = 0  # uncached blocks that await their first byte
         self.open_forks: dict[Hashable, int] = {}  # open requests, by the last block that they hit
         self.work = 0.0  # uncached blocks that it was sent, with decay
@@ -77,8 +87,8 @@ class WorkerAccount:
     def update(self, worker: Worker) -> None:
         self.worker, self.cap = worker, worker.cap or math.inf
         self.ready |= worker.ready
-        self.index.size = worker.cache_blocks
-        self.index.trim()
+        self.estimate.size = worker.cache_blocks
+        self.estimate.trim()
         self.update_availability()
 
     @property
@@ -99,18 +109,39 @@ class WorkerAccount:
         )
         if is_available != self.is_available:
             self.is_available = is_available
-            for subset in self.subsets:
-                at = bisect_left(subset.available, self.order, key=_ORDER)
+            for available in self.lists:
+                at = bisect_left(available, self.order, key=ORDER)
                 if is_available:
-                    subset.available.insert(at, self)
+                    available.insert(at, self)
                 else:
-                    del subset.available[at]
-            self.index_load()
+                    del available[at]
+            self.update_load()
 
-    def index_load(self) -> None:
-        """Call this after a change to `occupancy`."""
+    def update_load(self) -> None:
+        """The load is the occupancy, until the worker reports. One more request counts as slow too."""
+        self.load = (self.occupancy + self.others + 1) * self.slowness - 1
         for index in self.load_indexes:
-            index.put(self, self.occupancy if self.is_available else None)
+            index.put(self, self.load if self.is_available else None)
+
+    def cache(self, estimated: bool) -> CacheIndex | ReportedCache:
+        return self.estimate if estimated else self.index
+
+    def reported(self) -> ReportedCache:
+        if not isinstance(self.index, ReportedCache):
+            self.index = ReportedCache()
+            self.index.tell(self.holder)
+        return self.index
+
+    def forget_cache(self) -> None:
+        self.estimate.clear()
+        if self.index is not self.estimate:
+            self.index.tell(None)
+            self.index = self.estimate
+
+    def tell(self, holder: "Holder[WorkerAccount]") -> None:
+        self.holder = holder
+        for cache in {self.estimate, self.index}:
+            cache.tell(holder)
 
     def state(self) -> WorkerState:
         return WorkerState(
@@ -126,45 +157,6 @@ class WorkerAccount:
             ejected=self.is_ejected,
             ejections=self.ejections,
             recent_errors=self.errors.bit_count(),
+            others=self.others,
+            slowness=self.slowness,
         )
-
-
-class Subset:
-    """The workers that serve one model, and the `available` ones among them, in the order of joining."""
-
-    __slots__ = ("available", "by_load", "members")
-
-    def __init__(self, members: Iterable[WorkerAccount]) -> None:
-        self.members = list(members)
-        self.available = [account for account in self.members if account.is_available]
-        for account in self.members:
-            account.subsets.append(self)
-        self.by_load: LoadIndex[WorkerAccount] | None = None
-
-    def index_loads(self) -> LoadIndex[WorkerAccount]:
-        """From now on, `by_load` has the available ones."""
-        self.by_load = LoadIndex()
-        for account in self.members:
-            account.load_indexes.append(self.by_load)
-            account.index_load()
-        return self.by_load
-
-
-class ModelSubsets:
-    """A subset for each model that is declared or listed. They are rebuilt when workers come or go.
-
-    Any other model goes to `other`, the workers that declare none.
-    """
-
-    def __init__(self, accounts: list[WorkerAccount]) -> None:
-        having: dict[str, list[WorkerAccount]] = {}
-        for account in accounts:
-            account.subsets, account.load_indexes = [], []
-            for model in dict.fromkeys(account.worker.models or account.listed):
-                having.setdefault(model, []).append(account)
-        self.other = Subset(account for account in accounts if not account.worker.models)
-        unknown = [account for account in self.other.members if not account.listed]
-        subset_of = cache(Subset)  # a worker may list hundreds of adapters
-        self.by_model: dict[str | None, Subset] = {None: subset_of(tuple(accounts))}
-        for model, members in having.items():
-            self.by_model[model] = subset_of(tuple(sorted(members + unknown, key=_ORDER)))

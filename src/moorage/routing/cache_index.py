@@ -1,49 +1,118 @@
-"""An estimate of what one worker has cached: an LRU of the blocks that were sent to it."""
+"""What a worker has cached: as the router estimates it, and as the worker reports it."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from itertools import takewhile
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import filterfalse, repeat, takewhile
+from operator import itemgetter
+from typing import Any
+
+from moorage.routing.holders import CacheListener
 
 Blocks = Sequence[Hashable]
 
+_run = deque[Any](maxlen=0).extend  # an iterator to its end, with no Python call for each item
 
-class CacheIndex:
-    __slots__ = ("_blocks", "size")
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._blocks: OrderedDict[Hashable, int] = OrderedDict()  # each block's `forks`
+class Cache:
+    """A `listener`, if there is one, is told of each block that comes or goes."""
+
+    __slots__ = ("_forks", "_listener")
+    _forks: dict[Hashable, int]  # has every block
+
+    def __init__(self) -> None:
+        self._listener: CacheListener | None = None
 
     def __len__(self) -> int:
-        return len(self._blocks)
+        return len(self._forks)
 
     def match(self, prompt: Blocks) -> int:
         """The length of the longest prefix that is here."""
-        return len([*takewhile(self._blocks.__contains__, prompt)])
+        return len([*takewhile(self._forks.__contains__, prompt)])
 
     def count(self, items: Blocks) -> int:
-        return sum(map(self._blocks.__contains__, items))
+        return sum(map(self._forks.__contains__, items))
 
     def forks(self, block: Hashable) -> int:
         """How many prompts have matched up to this block, and no further."""
-        return self._blocks.get(block, 0)
+        return self._forks.get(block, 0)
+
+    def tell(self, listener: CacheListener | None) -> None:
+        if self._listener:
+            self._listener.lose(self._forks)
+        self._listener = listener
+        if listener:
+            listener.gain(self._forks)
+
+
+class CacheIndex(Cache):
+    """The estimate: an LRU of the blocks that were sent to the worker."""
+
+    __slots__ = ("size",)
+    _forks: OrderedDict[Hashable, int]
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size, self._forks = size, OrderedDict()
 
     def add(self, prompt: Blocks, matched: int = 0) -> None:
         """Tail first, so that a prompt's tail is evicted before its head, as the servers do it."""
-        blocks = self._blocks
+        blocks, tail = self._forks, prompt[matched : self.size][::-1]
+        if self._listener:
+            self._listener.gain(set(filterfalse(blocks.__contains__, tail)))
+        all_new = len(blocks) + len(tail)
+        _run(map(blocks.setdefault, tail, repeat(0)))
+        if len(blocks) < all_new:
+            _run(map(blocks.move_to_end, tail))
         if matched:
             blocks[prompt[matched - 1]] += 1
-        for block in reversed(prompt if len(prompt) <= self.size else prompt[: self.size]):
-            if block in blocks:
-                blocks.move_to_end(block)
-            else:
-                blocks[block] = 0
+            _run(map(blocks.move_to_end, prompt[matched - 1 :: -1]))
         if len(blocks) > self.size:
             self.trim()
 
     def trim(self) -> None:
-        for _ in range(len(self._blocks) - self.size):
-            self._blocks.popitem(False)
+        evicted = map(self._forks.popitem, repeat(False, len(self._forks) - self.size))
+        if self._listener:
+            self._listener.lose(map(itemgetter(0), evicted))
+        else:
+            _run(evicted)
 
     def clear(self) -> None:
-        self._blocks.clear()
+        if self._listener:
+            self._listener.lose(self._forks)
+        self._forks.clear()
+
+
+class ReportedCache(Cache):
+    """The blocks that the worker has reported, and those of its open requests, which it soon will."""
+
+    __slots__ = ("_more_copies",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._forks = {}
+        self._more_copies: dict[Hashable, int] = {}  # beyond the first
+
+    def add(self, prompt: Blocks, matched: int = 0) -> None:
+        """Stores a copy of each block past `matched`."""
+        forks, more, new = self._forks, self._more_copies, []
+        if matched:
+            forks[prompt[matched - 1]] += 1
+        for block in prompt[matched:]:
+            if block in forks:
+                more[block] = more.get(block, 0) + 1
+            else:
+                forks[block] = 0
+                new.append(block)
+        if self._listener:
+            self._listener.gain(new)
+
+    def remove(self, blocks: Iterable[Hashable]) -> None:
+        forks, more, gone = self._forks, self._more_copies, []
+        for block in blocks:
+            if block in more:
+                if left := more.pop(block) - 1:
+                    more[block] = left
+            elif forks.pop(block, None) is not None:
+                gone.append(block)
+        if self._listener:
+            self._listener.lose(gone)

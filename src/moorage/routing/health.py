@@ -32,7 +32,7 @@ class HealthTracker:
     def unreachable(self, account: WorkerAccount) -> None:
         """A worker that comes back has most likely restarted, so forget what it had cached."""
         account.unreachable = True
-        account.index.clear()
+        account.estimate.clear()
 
     def overloaded(self, account: WorkerAccount) -> None:
         account.overloaded_until = self._expire_in(account, OVERLOAD_SECONDS)

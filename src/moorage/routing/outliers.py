@@ -63,5 +63,6 @@ class OutlierDetector:
             peer
             for peer in self._accounts
             if peer is not account and peer.in_service and not peer.unreachable
+            if (peer.worker.role == "prefill") == (account.worker.role == "prefill")
             if not (models and peer.worker.models and models.isdisjoint(peer.worker.models))
         ]

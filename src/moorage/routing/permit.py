@@ -8,6 +8,7 @@ from typing import Literal, Self, get_args
 from moorage.model import fields
 from moorage.model.errors import InvalidInput
 from moorage.routing.accounts import WorkerAccount
+from moorage.routing.cache_index import Blocks, ReportedCache
 from moorage.routing.health import HealthTracker
 from moorage.routing.outliers import OutlierDetector
 
@@ -48,10 +49,15 @@ class SharedState:
 
 
 class Permit:
-    """One request's place on a `worker`, which is thought to hold `cache_hits` of its blocks."""
+    """One request's place on a `worker`, which is thought to hold `cache_hits` of its blocks.
+
+    A split request has a second place, `prefill`. That one is given back when this one is
+    `responding` or released, since until then the worker may need to fetch the prompt from there.
+    """
 
     __slots__ = (
         "_account",
+        "_claim",
         "_failed_on",
         "_failures",
         "_fork",
@@ -60,23 +66,35 @@ class Permit:
         "_queued",
         "_shared",
         "cache_hits",
+        "prefill",
         "worker",
     )
 
     def __init__(
         self, router: SharedState, slot: WorkerAccount, occupies: bool, hits: int, queued: int
     ) -> None:
+        """The router makes it, with the lock held."""
+        slot.in_flight += 1
+        slot.occupancy += occupies
+        slot.queued += queued
+        slot.update_load()
+        if slot.in_flight >= slot.cap:
+            slot.update_availability()
         self.worker, self.cache_hits = slot.worker, hits
+        self.prefill: Permit | None = None
         self._shared, self._occupies, self._queued = router, occupies, queued
         self._account: WorkerAccount | None = slot
         self._failures = slot.failures
         self._fork: Hashable = None  # its entry in `WorkerAccount.open_forks`
+        self._claim: tuple[ReportedCache, Blocks] | None = None  # blocks that are not reported yet
         # A retry inherits these two.
         self._failed_on: WorkerAccount | None = None  # the one worker that has failed this request
         self._ignores_failures = False
 
     def responding(self) -> None:
         """Say that the first byte has come, so the prompt no longer counts as queued."""
+        if self.prefill is not None:
+            self.prefill.release()
         if self._queued:
             with self._shared.lock:
                 if self._account is not None:
@@ -104,6 +122,8 @@ class Permit:
         """
         if outcome not in OUTCOMES:
             raise InvalidInput(fields.unknown("outcome", outcome, OUTCOMES))
+        if self.prefill is not None:
+            self.prefill.release("cancelled")
         with self._shared.lock:
             account, self._account = self._account, None
             if account is None:
@@ -113,10 +133,11 @@ class Permit:
             account.queued -= self._queued
             if self._fork is not None and (others := account.open_forks.pop(self._fork) - 1):
                 account.open_forks[self._fork] = others
+            if self._claim is not None:
+                self._claim[0].remove(self._claim[1])
+            account.update_load()
             if not account.is_available:
                 account.update_availability()
-            elif account.load_indexes:
-                account.index_load()
             if outcome != "served" or account.failures or account.errors or account.failed_last:
                 self._record_outcome(account, outcome)
 

@@ -6,7 +6,7 @@ The number and the order of draws and of load reads are part of the contract: se
 import random
 from collections.abc import Callable, Sequence
 from threading import Lock
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -49,7 +49,7 @@ class Picker:
             raise InvalidInput(f"expected a number, not {fields.quote(ratio)}", ("ratio",))
         self._policy = fields.field("policy", fields.choice, policy, POLICIES, "policy")
         self._sample = default_sample if sample is None else sample
-        self._ratio = max(1, ratio)
+        self._ratio = ratio
         self._cursor = 0
         self._lock = Lock()
 
@@ -130,10 +130,27 @@ class Picker:
                 full_hits.add(candidate.worker, its_load)
         if full_hits.count:
             return Decision(full_hits.best, False)
-        if not (cpus.count and accelerators.count):
-            return Decision((cpus if cpus.count else accelerators).best, True)
-        allowed = accelerators.total * cpus.count // (self._ratio * accelerators.count)
-        return Decision((cpus if cpus.total < allowed else accelerators).best, True)
+        return Decision(device_group(cpus, accelerators, self._ratio).best, True)
+
+
+class Loads(Protocol):
+    """Of a group of workers."""
+
+    @property
+    def count(self) -> int: ...
+    @property
+    def total(self) -> float: ...
+
+
+L = TypeVar("L", bound=Loads)
+
+
+def device_group(cpus: L, accelerators: L, ratio: float) -> L:
+    """Which of the two `device-aware` gives a request that is no full hit."""
+    if not (cpus.count and accelerators.count):
+        return cpus if cpus.count else accelerators
+    allowed = accelerators.total * cpus.count // (max(1, ratio) * accelerators.count)
+    return cpus if cpus.total < allowed else accelerators
 
 
 def _id(candidate: W | Candidate[W]) -> W:

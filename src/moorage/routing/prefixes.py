@@ -14,12 +14,15 @@ A hit is nearly free to prefill, and still has to be decoded. So open requests c
 - a prefix is shared once a burst of requests with it is being decoded on one worker
 - each open request beyond what is usual adds DECODE to a worker's cost
 - whatever it holds, a worker with far more open requests than another is passed over
+
+Where workers report their loads, each request that waits there from another router counts as a
+prompt like this one, and work counts for more on a slow worker.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from moorage.routing.accounts import WorkerAccount
-from moorage.routing.cache_index import Blocks
+from moorage.routing.accounts import LOAD, WorkerAccount
+from moorage.routing.cache_index import Blocks, Cache
 
 # Waiting delays one request. Computing a block again delays it too, and all those behind it, and
 # pushes another block out of a cache.
@@ -35,23 +38,29 @@ BURST = 2  # open requests
 HALF_LIFE = 128  # requests for each worker
 
 
-def choose(candidates: Sequence[WorkerAccount], prompt: Blocks) -> tuple[WorkerAccount, int]:
+def choose(
+    candidates: Sequence[WorkerAccount], prompt: Blocks, cache_of: Callable[[WorkerAccount], Cache]
+) -> tuple[WorkerAccount, int]:
     """A worker, and how many of the prompt's blocks it holds."""
-    usual = int(FAR_AHEAD * min([account.occupancy for account in candidates]))
+    usual = int(FAR_AHEAD * min(map(LOAD, candidates)))
     busy, limit = usual + BATCH // 2, usual + BATCH
     matches = [
-        (account, account.index.match(prompt))
+        (account, cache_of(account).match(prompt))
         for account in candidates
-        if account.occupancy <= limit
+        if account.load <= limit
     ]
-    best, best_matched, lowest = candidates[0], 0, None
+    best, best_matched, lowest, length = candidates[0], 0, None, len(prompt)
     for account, matched in matches:
-        cost = account.queued - REUSE * matched
-        if account.occupancy > busy:
-            cost += DECODE * (account.occupancy - busy)
+        cost = (account.queued + (1 + account.others_waiting) * length) * account.slowness
+        cost -= REUSE * matched
+        if account.load > busy:
+            cost += DECODE * (account.load - busy)
         if lowest is None or cost < lowest or (cost == lowest and account.work < best.work):
             best, best_matched, lowest = account, matched, cost
-    if best_matched and (forks := _forks(candidates, fork := prompt[best_matched - 1])):
+    if not best_matched:
+        return best, 0
+    fork = prompt[best_matched - 1]
+    if forks := sum([cache_of(account).forks(fork) for account in candidates]):
         for account, matched in matches:
             if matched >= best_matched or account.queued > best.queued:
                 continue
@@ -68,7 +77,7 @@ def choose(candidates: Sequence[WorkerAccount], prompt: Blocks) -> tuple[WorkerA
 
 def _relieves(chosen: WorkerAccount, other: WorkerAccount, missing: int, fork: Hashable) -> bool:
     """Whether the open requests that share the prefix on `chosen` outweigh computing it again."""
-    excess = min(chosen.open_forks.get(fork, 0), chosen.occupancy - FAR_AHEAD * other.occupancy)
+    excess = min(chosen.open_forks.get(fork, 0), chosen.load - FAR_AHEAD * other.load)
     return excess >= BURST and DECODE * excess >= missing
 
 
@@ -82,10 +91,6 @@ def _is_behind(chosen: WorkerAccount, other: WorkerAccount, missing: int, forks:
         return True
     is_cheap = forks > 1 and REUSE * missing <= chosen.work - other.work
     return other.work < BEHIND * chosen.work and (is_cheap or forks >= COMMON_AFTER)
-
-
-def _forks(candidates: Sequence[WorkerAccount], block: Hashable) -> int:
-    return sum([account.index.forks(block) for account in candidates])
 
 
 def _open_forks(candidates: Sequence[WorkerAccount], block: Hashable) -> int:

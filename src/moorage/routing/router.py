@@ -1,42 +1,30 @@
 """`Router`: workers, their health and their loads. Choosing and counting are one step."""
 
-import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
-from functools import partial
 from itertools import count
-from operator import attrgetter
 
 from moorage.model import fields
-from moorage.model.errors import InvalidInput, MoorageError, NotFound
+from moorage.model.errors import InvalidInput, NotFound
 from moorage.model.fields import field, quote
-from moorage.routing import picker, prefixes, rendezvous
-from moorage.routing.accounts import ModelSubsets, Subset, WorkerAccount
+from moorage.routing import candidates as candidate_rules
+from moorage.routing import picker, splitting
+from moorage.routing.accounts import WorkerAccount
 from moorage.routing.cache_index import Blocks
+from moorage.routing.candidates import Unroutable as Unroutable
 from moorage.routing.health import HealthTracker
-from moorage.routing.load_index import LoadIndex
+from moorage.routing.load_reports import LoadReports
 from moorage.routing.outliers import OutlierDetector
 from moorage.routing.permit import Permit, SharedState
-from moorage.routing.picker import Candidate, Picker, Sample
-from moorage.routing.worker import Worker, WorkerState
+from moorage.routing.picker import Sample
+from moorage.routing.policies import ByLoad, ByPrefix
+from moorage.routing.shortlists import Shortlists
+from moorage.routing.subsets import ModelSubsets, Subset
+from moorage.routing.worker import LoadReport, Worker, WorkerState
 
 POLICIES = (*picker.POLICIES, "prefix-aware")
 MAX_KEYS = 100_000
-MOST_SCANNED = 8  # workers, by least-loaded. Among more, an index of their loads is quicker
-
-_OCCUPANCY = attrgetter("occupancy")
-
-
-class Unroutable(MoorageError):
-    """A request has no worker. `code` is `at_capacity`, `no_worker` or `unknown_model`."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
-        self.code, self.message = code, message
-
-    def __str__(self) -> str:
-        return self.message
 
 
 class Router:
@@ -55,26 +43,23 @@ class Router:
         sample: Sample | None = None,
         ratio: float = 8,
     ) -> None:
-        self._policy = field("policy", fields.choice, policy, POLICIES, "policy")
-        self._new_picker = partial(Picker, self._policy, sample=sample, ratio=ratio)
-        # One for each declared model, or two models that alternate would each skip half their turns.
-        self._pickers: dict[str | None, Picker] = (
-            {} if self._policy == "prefix-aware" else {None: self._new_picker()}
-        )
-        # The draws from a `sample` that is given are promised, and those are a scan's.
-        may_index = self._policy == "least-loaded" and sample is None
-        self._most_scanned = MOST_SCANNED if may_index else math.inf
-        self._health = HealthTracker(clock or time.monotonic)
+        policy = field("policy", fields.choice, policy, POLICIES, "policy")
+        self._clock = clock or time.monotonic
+        self._health = HealthTracker(self._clock)
         self._accounts: dict[str, WorkerAccount] = {}
-        self._shared = SharedState(
-            self._health, OutlierDetector(self._accounts.values(), self._health)
-        )
+        accounts = self._accounts.values()
+        self._shared = SharedState(self._health, OutlierDetector(accounts, self._health))
         self._lock, self._budget = self._shared.lock, self._shared.budget
-        self._subsets: ModelSubsets | None = None
+        self._shortlists = Shortlists(accounts)
+        self._by_prefix = ByPrefix(accounts, self._shared, self._shortlists)
+        self._by_load = (
+            None if policy == "prefix-aware" else ByLoad(policy, sample, ratio, self._shortlists)
+        )
+        self._reports = LoadReports()
+        self._subsets: ModelSubsets | None = None  # of the workers that answer requests
+        self._prefillers = ModelSubsets([])
         self._sticky: OrderedDict[Hashable, str] = OrderedDict()
         self._order = count()
-        self._since_decay = 0
-        self._rotation: int | None = None
         for index, worker in enumerate(fields.listed("workers", workers)):
             field(f"workers[{index}]", self.put_worker, worker)
             if len(self._accounts) <= index:
@@ -93,6 +78,8 @@ class Router:
         session: str | bytes | None = None,
         avoid: Collection[str] = (),
         retry_of: Permit | None = None,
+        estimated: bool = False,
+        split_over: int | None = None,
     ) -> Permit:
         """Choose a worker and count the request there, or raise `Unroutable`.
 
@@ -101,6 +88,9 @@ class Router:
         sticks to the worker that this router first chose, while that is available. A `session` goes
         to the same worker from every router. A retry gives the permit that has just failed as
         `retry_of`, and the names of any other workers that it has tried as `avoid`.
+
+        `estimated` says that no worker will report these blocks. With `split_over`, a prompt that has
+        more uncached blocks than that on a "decode" worker may get a `Permit.prefill` too.
         """
         if session is not None and not isinstance(session, (str, bytes)):
             raise InvalidInput(f"expected text or bytes, not {quote(session)}", ("session",))
@@ -108,33 +98,47 @@ class Router:
             if not isinstance(retry_of, Permit):
                 raise InvalidInput(f"expected a Permit, not {quote(retry_of)}", ("retry_of",))
             avoid = [*fields.listed("avoid", avoid), retry_of.worker.name]
+        if split_over is not None:
+            field("split_over", fields.whole, split_over, 0, 10**9)
+        if not isinstance(prefix, (list, tuple)):
+            prefix = fields.listed("prefix", prefix)
         try:
             with self._lock:
-                candidates = self._candidates(model, pin, avoid)
+                subset = self._subset(model)
+                candidates = subset.available
+                if pin is not None or avoid or not candidates:
+                    candidates = self._candidates(subset, model, pin, avoid)
                 if retry_of is not None:
-                    # Workers that fail fast look idle, so two of them would get each other's retries.
-                    candidates = [
-                        account for account in candidates if not account.failed_last
-                    ] or candidates
+                    candidates = candidate_rules.for_retry(candidates)
                 if session is not None:
-                    hashed = rendezvous.stable_hash(session)
-                    hashed_to = max(
-                        candidates, key=lambda account: rendezvous.score(account.name_hash, hashed)
-                    )
-                    pin, candidates = hashed_to.worker.name, [hashed_to]
+                    candidates = [candidate_rules.for_session(candidates, session)]
+                    pin = candidates[0].worker.name
                 if key is not None:
                     sticky = self._accounts.get(self._sticky.get((model, key), ""))
                     if sticky in candidates:
                         pin, candidates = sticky.worker.name, [sticky]
-                if len(candidates) > self._most_scanned and (
-                    by_load := self._by_load(model, candidates)
-                ):
-                    permit = self._permit(by_load.least_loaded(), True, 0, 0)
-                elif pickers := self._pickers:
-                    picker = pickers.get(model) or pickers[None]
-                    permit = self._by_picker(picker, candidates, items, advance=pin is None)
+
+                if self._by_load is None:
+                    account, hits = self._by_prefix.choose(subset, candidates, prefix, estimated)
+                    occupies = True
                 else:
-                    permit = self._by_prefix(candidates, prefix)
+                    account, occupies, hits = self._by_load.choose(
+                        subset, candidates, model, items, pin is None
+                    )
+                if split_over is not None and account.worker.role == "decode":
+                    permit = splitting.grant(
+                        self._by_prefix,
+                        splitting.Decoders(account, subset, candidates, self._by_load is None),
+                        self._prefillers.of(model),
+                        prefix,
+                        estimated,
+                        split_over,
+                    )
+                elif self._by_load is None:
+                    permit = self._by_prefix.grant(account, prefix, hits, estimated)
+                else:
+                    permit = Permit(self._shared, account, occupies, hits, 0)
+
                 if key is not None:
                     self._remember_sticky((model, key), permit.worker.name)
                 if retry_of is None:
@@ -162,105 +166,29 @@ class Router:
         if self._health.expiring:
             self._health.expire()
         if self._subsets is None:
-            self._subsets = ModelSubsets(list(self._accounts.values()))
-            if old := self._pickers:
-                self._pickers = {
-                    m: old.get(m) or self._new_picker() for m in self._subsets.by_model
-                }
-        return self._subsets.by_model.get(model) or self._subsets.other
+            accounts = self._accounts.values()
+            self._subsets = ModelSubsets([a for a in accounts if a.worker.role != "prefill"])
+            self._prefillers = ModelSubsets([a for a in accounts if a.worker.role == "prefill"])
+            self._shortlists.workers_changed()
+            if self._by_load is not None:
+                self._by_load.set_models(self._subsets.by_model)
+        return self._subsets.of(model)
 
     def _candidates(
-        self, model: str | None, pin: str | None, avoid: Collection[str]
+        self, subset: Subset, model: str | None, pin: str | None, avoid: Collection[str]
     ) -> list[WorkerAccount]:
-        subset = self._subset(model)
-        if subset.available and pin is None and not avoid:
-            return subset.available
-        if (pinned := self._accounts.get(pin or "")) and not pinned.worker.models:
-            subset = self._subset(None)  # what it lists does not bind a pin
-        if self._accounts and not subset.members:
+        members: Collection[WorkerAccount] = subset.members
+        pinned, prefillers = self._accounts.get(pin or ""), self._prefillers.of(model).members
+        if pinned and (not pinned.worker.models or pinned in members or pinned in prefillers):
+            members = [pinned]  # what it lists does not bind a pin, and nor does its role
+        if self._accounts and not (members or prefillers):
             raise Unroutable("unknown_model", f"no worker serves the model {quote(model)}")
         avoid = fields.listed("avoid", avoid)
-        wanted = [
-            account
-            for account in subset.members
-            if account.in_service
-            and pin in (None, account.worker.name)
-            and account.worker.name not in avoid
-        ]
-        if not wanted:
-            which = "no worker is" if pin is None else f"the worker {quote(pin)} is not"
-            raise Unroutable("no_worker", f"{which} in service")
-        # Where every worker is inhibited, try one anyway. The same goes for overloaded ones.
-        healthy = [account for account in wanted if account.inhibited_until is None] or wanted
-        not_overloaded = [
-            account for account in healthy if account.overloaded_until is None
-        ] or healthy
-        below_cap = [account for account in not_overloaded if account.in_flight < account.cap]
-        if not below_cap:
-            raise Unroutable("at_capacity", "every worker that would do is at its cap")
-        return below_cap
-
-    def _by_load(
-        self, model: str | None, candidates: list[WorkerAccount]
-    ) -> LoadIndex[WorkerAccount] | None:
-        """An index of the candidates, if they are all of the model's available workers."""
-        subset = self._subset(model)
-        return (subset.by_load or subset.index_loads()) if candidates is subset.available else None
-
-    def _by_picker(
-        self,
-        picker: Picker,
-        candidates: list[WorkerAccount],
-        items: Collection[Hashable],
-        *,
-        advance: bool,
-    ) -> Permit:
-        """`advance` is False for a pinned or sticky request, which takes no round-robin turn."""
-        pick = picker.select if advance else picker.peek
-        if self._policy != "device-aware":
-            decision = pick(candidates, _OCCUPANCY)
-            assert decision is not None
-            return self._permit(decision.worker, decision.occupies, 0, 0)
-        keys = list(dict.fromkeys(items))
-        described = [Candidate(s, s.worker.device, s.index.count(keys)) for s in candidates]
-        decision = pick(described, _OCCUPANCY, len(keys))
-        assert decision is not None
-        hits = decision.worker.index.count(keys)
-        decision.worker.index.add(keys)
-        return self._permit(decision.worker, decision.occupies, hits, 0)
-
-    def _by_prefix(self, candidates: list[WorkerAccount], prefix: Blocks) -> Permit:
-        if not isinstance(prefix, (list, tuple)):
-            prefix = fields.listed("prefix", prefix)
-        if self._rotation is None:
-            # Ties go to the first candidate, so rotate the list: otherwise routers that start
-            # together all choose one worker. A tuple's hash is well mixed, and an integer's is not.
-            self._rotation = hash(tuple(prefix)) if prefix else 0
-        start = self._rotation % len(candidates)
-        account, hits = prefixes.choose(candidates[start:] + candidates[:start], prefix)
-        account.index.add(prefix, hits)
-        uncached = max(len(prefix) - hits, 1)  # no request is free
-        account.work += uncached
-        account.requests += 1
-        self._since_decay += 1
-        if self._since_decay >= prefixes.HALF_LIFE * len(self._accounts):
-            self._since_decay = 0
-            prefixes.decay(self._accounts.values())
-        permit = self._permit(account, True, hits, uncached)
-        if hits:
-            fork = permit._fork = prefix[hits - 1]
-            account.open_forks[fork] = account.open_forks.get(fork, 0) + 1
-        return permit
-
-    def _permit(self, account: WorkerAccount, occupies: bool, hits: int, queued: int) -> Permit:
-        account.in_flight += 1
-        account.occupancy += occupies
-        account.queued += queued
-        if account.in_flight >= account.cap:
-            account.update_availability()
-        elif account.load_indexes:
-            account.index_load()
-        return Permit(self._shared, account, occupies, hits, queued)
+        if pin is None and not (avoid or self._health.expiring):
+            members = candidate_rules.first_in_service(
+                members
+            )  # none is available, so all are full
+        return candidate_rules.usable(members, pin, avoid)
 
     def _remember_sticky(self, key: Hashable, name: str) -> None:
         self._sticky[key] = name
@@ -284,7 +212,9 @@ class Router:
     def remove_worker(self, name: str) -> None:
         """Forget a worker. The permits that it has given out can still be released."""
         with self._lock:
-            del self._accounts[self._account(name).worker.name]
+            account = self._accounts.pop(self._account(name).worker.name)
+            account.forget_cache()
+            self._reports.forget(account)
             self._subsets = None
 
     def drain(self, name: str) -> None:
@@ -320,9 +250,29 @@ class Router:
             self._account(name).listed, self._subsets = known, None
 
     def restarted(self, name: str) -> None:
-        """Say that a worker has lost its cache."""
+        """Say that a worker has lost its cache. It is estimated again, until the next `report_cache`."""
         with self._lock:
-            self._account(name).index.clear()
+            self._account(name).forget_cache()
+
+    def report_cache(
+        self, name: str, *, stored: Iterable[Hashable] = (), removed: Iterable[Hashable] = ()
+    ) -> None:
+        """Pass on what a worker says of its cache, which replaces the estimate. Copies are counted."""
+        stored, removed = fields.listed("stored", stored), fields.listed("removed", removed)
+        with self._lock:
+            cache = self._account(name).reported()
+            cache.add(stored)
+            cache.remove(removed)
+
+    def report_load(self, name: str, report: LoadReport | None) -> None:
+        """Pass on what a worker says of its load. None goes back to this router's own counts."""
+        if not isinstance(report, LoadReport | None):
+            raise InvalidInput(f"expected a LoadReport, not {quote(report)}", ("report",))
+        with self._lock:
+            if report is None:
+                self._reports.forget(self._account(name))
+            else:
+                self._reports.add(self._account(name), report, self._clock())
 
     def worker(self, name: str) -> WorkerState:
         with self._lock:

@@ -6,9 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from msgspec import Struct
 
 from moorage.model import fields, limits, worker_metadata
-from moorage.model.fields import field, optional
+from moorage.model.errors import InvalidInput
+from moorage.model.fields import field, optional, quote
 
 MAX_BLOCKS = 10_000_000
+MAX_REPORTED = 2**53
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,7 @@ class Worker:
 
     With no `models` it serves any. `cap` is the most requests in flight. `cache_blocks` bounds what
     the router remembers of its cache. One that is not `ready` gets nothing until it passes a check.
+    One whose `role` is "prefill" only computes prompts, for those whose role is "decode".
     """
 
     name: str
@@ -26,6 +29,7 @@ class Worker:
     cap: int | None = None
     cache_blocks: int = 4_096
     ready: bool = True
+    role: str = "both"
 
     def __post_init__(self) -> None:
         checked = {
@@ -35,6 +39,7 @@ class Worker:
             "cap": optional("cap", worker_metadata.cap, self.cap),
             "cache_blocks": field("cache_blocks", fields.whole, self.cache_blocks, 0, MAX_BLOCKS),
             "ready": field("ready", fields.flag, self.ready),
+            "role": field("role", worker_metadata.role, self.role),
         }
         for key, value in checked.items():
             object.__setattr__(self, key, value)
@@ -45,7 +50,8 @@ class WorkerState(Struct, frozen=True, kw_only=True):
 
     `queued_blocks` were sent to it uncached, and await their first byte. `indexed_blocks` are
     thought to be in its cache. An `ejected` worker is `inhibited` because its requests failed, though
-    it can be reached. `recent_errors` are among its last 32 requests.
+    it can be reached. `recent_errors` are among its last 32 requests. `others` and `slowness` come
+    from its `LoadReport`s: the requests that it has from elsewhere, and what its load is multiplied by.
     """
 
     worker: Worker
@@ -60,3 +66,25 @@ class WorkerState(Struct, frozen=True, kw_only=True):
     ejected: bool = False
     ejections: int = 0
     recent_errors: int = 0
+    others: int = 0
+    slowness: float = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoadReport:
+    """A worker's own figures, for all its clients. `cache_used` is from 0 to 1.
+
+    `tokens` and `seconds` are counters: the tokens that it has generated, and the sum of their waits.
+    """
+
+    running: int
+    waiting: int = 0
+    cache_used: float = 0
+    tokens: float = 0
+    seconds: float = 0
+
+    def __post_init__(self) -> None:
+        for key in self.__slots__:
+            value = getattr(self, key)
+            if not (isinstance(value, (int, float)) and 0 <= value <= MAX_REPORTED):
+                raise InvalidInput(f"expected a number from 0 up, not {quote(value)}", (key,))

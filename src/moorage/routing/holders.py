@@ -1,0 +1,37 @@
+"""The workers that hold each block, so that a prompt's are found without reading them all."""
+
+from collections.abc import Hashable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+W = TypeVar("W")
+
+Holders = dict[Hashable, tuple[W, ...]]
+
+
+class CacheListener(Protocol):
+    def gain(self, blocks: Iterable[Hashable]) -> None: ...
+    def lose(self, blocks: Iterable[Hashable]) -> None: ...
+
+
+class Holder(Generic[W]):
+    """One worker's way to write `holders`. The blocks that only it has all share one tuple."""
+
+    __slots__ = ("_alone", "_holders")
+
+    def __init__(self, holders: Holders[W], worker: W) -> None:
+        self._holders, self._alone = holders, (worker,)
+
+    def gain(self, blocks: Iterable[Hashable]) -> None:
+        holders, alone = self._holders, self._alone
+        for block in blocks:
+            if block in holders:
+                holders[block] += alone
+            else:
+                holders[block] = alone
+
+    def lose(self, blocks: Iterable[Hashable]) -> None:
+        holders, (worker,) = self._holders, self._alone
+        for block in blocks:
+            if len(workers := holders.pop(block)) > 1:
+                at = workers.index(worker)
+                holders[block] = workers[:at] + workers[at + 1 :]
