@@ -42,6 +42,14 @@ def routing(
     ] = _MODEL.decode_ms_per_token,
     rate: Annotated[float, Option(help="Times the trace's rate of arrival.")] = _MODEL.rate,
     failing: Annotated[int, Option(min=0, help="Workers that fail every request at once.")] = 0,
+    slow: Annotated[int, Option(min=0, help="Workers that are slower, by --slowdown.")] = 0,
+    slowdown: Annotated[float, Option(help="Times as long, for all work.")] = _MODEL.slowdown,
+    prefillers: Annotated[int, Option(min=0, help="Workers that only prefill, for the rest.")] = 0,
+    gateways: Annotated[int, Option(min=1, max=100, help="Each gets requests at random.")] = 1,
+    cache_events: Annotated[
+        bool, Option("--cache-events", help="Gateways follow the caches, and do not estimate.")
+    ] = False,
+    restart: Annotated[bool, Option("--restart", help="One gateway, halfway through.")] = False,
     seed: Annotated[int, Option(help="For the policies that draw.")] = 0,
     plot: options.Plot = None,
     as_json: options.AsJson = False,
@@ -49,8 +57,11 @@ def routing(
     """Replay LLM requests on modelled workers, and compare the routing policies."""
     if not 1e-6 <= rate <= 1e6:
         raise InvalidInput("must be from a millionth to a million", ("--rate",))
-    if failing >= workers:
-        raise InvalidInput("must be fewer than --workers", ("--failing",))
+    if not 1 <= slowdown <= 1_000:
+        raise InvalidInput("must be from 1 to 1,000", ("--slowdown",))
+    for flag, some in (("--failing", failing), ("--slow", slow), ("--prefillers", prefillers)):
+        if some >= workers:
+            raise InvalidInput("must be fewer than --workers", (flag,))
     if plot is not None:
         plotting.check(plot)
     names = (name for given in policy or COMPARED for name in given.split(","))
@@ -63,6 +74,12 @@ def routing(
         decode_ms_per_token=decode,
         rate=rate,
         failing=failing,
+        slow=slow,
+        slowdown=slowdown,
+        prefillers=prefillers,
+        gateways=gateways,
+        cache_events=cache_events,
+        restart=restart,
     )
     requests = read_requests(trace, block_tokens)
     outcomes = {policy: replaying.run(requests, model, policy, seed) for policy in policies}
@@ -89,8 +106,10 @@ def routing(
                 for s in (item.first_token_mean, item.first_token_p50, item.first_token_p99)
             ),
             *([f"{item.failed:.2f}%"] if failing else []),
+            *([f"{item.split:.0f}%"] if prefillers else []),
         ]
         for name, item in sorted(outcomes.items(), key=lambda pair: -pair[1].hit_rate)
     )
     headings = ["policy", ">hit rate", ">busiest\nover mean", ">first token\nmean", ">p50", ">p99"]
-    return display.print_table(headings + ([">failed"] if failing else []), rows)
+    headings += [">failed"] * bool(failing) + [">split"] * bool(prefillers)
+    return display.print_table(headings, rows)
