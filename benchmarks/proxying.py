@@ -125,6 +125,16 @@ async def drive(port, requests, clients):
     await asyncio.gather(*(client() for _ in range(clients)))
 
 
+def require_own_network():
+    """For programs that bind every address."""
+    if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] not in (
+        [],
+        ["lo"],
+    ):
+        sys.exit("run this under `unshare -n`, since its peers listen on every address")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
 def free_ports(count):
     spares = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [each.getsockname()[1] for each in spares]

@@ -95,12 +95,17 @@ class Worker:
                     sock.sendall(reply(status=self.health))
                     continue
                 if seen.headers.get("user-agent") == "moorage":
-                    listing = json.dumps({"data": [{"id": own} for own in self.models]})
-                    sock.sendall(reply(listing.encode()))
+                    sock.sendall(self.answer_gateway(seen))
                     continue
                 self.seen.append(seen)
                 if self.act(sock, seen):
                     return
+
+    def answer_gateway(self, seen):
+        """What the gateway asks for itself, and not for a client."""
+        if seen.target != "/v1/models":
+            return reply(status=404)
+        return reply(json.dumps({"data": [{"id": own} for own in self.models]}).encode())
 
     def die(self):
         for each in (self.listener, *self.sockets):
@@ -203,8 +208,8 @@ def paced(parts, pause):
 def workers():
     made = []
 
-    def start(count, **options):
-        made.extend(Worker(**options) for _ in range(count))
+    def start(count, kind=Worker, **options):
+        made.extend(kind(**options) for _ in range(count))
         return made[-count:]
 
     yield start

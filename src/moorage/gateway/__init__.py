@@ -4,6 +4,8 @@ A request goes down this list, and its reply comes back up through callbacks:
 
     connection.py         a client's connection: parses requests, and answers them in order
     exchange.py           one request: routes it, queues it, and decides on retries
+    route.py              what the router is told of it
+    engines/prefill.py    its first leg, if it is split
     upstream/attempt.py   one try at one worker: its permit, connection and timeouts
     upstream/pool.py      the connections to that worker
 

@@ -126,8 +126,8 @@ class ClientConnection(asyncio.Protocol):
         self.send_local_reply(request, await local_routes.serve(self._proxy, request))
 
     def backends_in_use(self) -> Iterator[Backend]:
-        if self.exchange is not None and self.exchange.attempt is not None:
-            yield self.exchange.attempt.backend
+        if self.exchange is not None:
+            yield from self.exchange.backends_in_use()
 
     # Replying
 

@@ -1,26 +1,28 @@
 """One client's request, from its arrival to the end of its reply.
 
-    routing -> queued -> attempt -> done
-       ^------ a retry ----+
+    lookup -> routing -> queued -> prefill -> attempt -> done
+                 ^----------- a retry -----------+
 
-What concerns one try at one worker is in `upstream/attempt.py`, and `upstream/retries.py` has the
-table of which failures are retried.
+A lookup is for the prompt's tokens, or for the worker that has a stored response. Only a split
+request has a prefill. What concerns one try at one worker is in `upstream/attempt.py`, and
+`upstream/retries.py` has the table of which failures are retried.
 """
 
 import asyncio
+from collections.abc import Iterator
 from time import monotonic
 from typing import Protocol
-from urllib.parse import parse_qsl, unquote
 
 from msgspec.structs import replace
 
-from moorage.gateway.body import compressed, prompts
+from moorage.gateway.engines.prefill import Prefill
 from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.replies import ReplyReader
 from moorage.gateway.http.requests import SESSION, Request
 from moorage.gateway.keys import admission
 from moorage.gateway.proxy import Proxy
+from moorage.gateway.route import Route
 from moorage.gateway.settings import TICK
 from moorage.gateway.upstream import retries, stored_responses
 from moorage.gateway.upstream.attempt import Attempt, Sink
@@ -28,10 +30,8 @@ from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.retries import Failure, RetryState
 from moorage.gateway.usage.meter import Meter
 from moorage.gateway.usage.records import End
-from moorage.routing import Unroutable
+from moorage.routing import Permit, Unroutable
 from moorage.routing.permit import RequestOutcome
-
-_ONE_MODEL = b"/v1/models/"
 
 
 class Client(Protocol):
@@ -52,11 +52,9 @@ class Exchange:
     # Defaults on the class cost nothing for each request.
     attempt: Attempt | None = None  # None while the request is being routed, or is queued
     _retries = RetryState()
-    _model: str | None = None
-    _hashes: list[int] | tuple[()] = ()
-    _pin: str | None = None
     _is_stored_response = False
-    _owner_lookup: asyncio.Task[None] | None = None
+    _lookup: asyncio.Task[None] | None = None
+    _prefill: Prefill | None = None  # of the present try, if that is split
     _meter: Meter | None = None  # with a named key, or a usage log
     _queued_for = 0.0
     _hold = 0.0  # for how long it may wait for a deployment's worker to start
@@ -64,97 +62,105 @@ class Exchange:
     def __init__(self, proxy: Proxy, client: Client, request: Request) -> None:
         self._proxy, self._client, self._request = proxy, client, request
         self.arrived = monotonic()
+        self._route = Route(proxy, request)
+
+    def backends_in_use(self) -> Iterator[Backend]:
+        """A prefiller is needed until its decoder has fetched the blocks, which a first byte shows."""
+        attempt = self.attempt
+        if attempt is not None:
+            yield attempt.backend
+        if self._prefill is not None and not (attempt and attempt.has_body):
+            yield self._prefill.attempt.backend
 
     # Routing
 
     def start(self) -> None:
-        proxy, request = self._proxy, self._request
-        policy, body = proxy.settings.policy, request.body
-        if body and not body.startswith(b"{"):
-            body = compressed.readable_body(request, proxy.settings.max_body)
-        if policy == "prefix-aware":
-            self._model, self._hashes = prompts.model_and_blocks(body, proxy.settings.block_bytes)
-        elif policy == "device-aware":
-            self._model, self._hashes = prompts.model_and_images(body)
-        elif proxy.backends.have_models or request.key or proxy.usage_log:
-            self._model = prompts.model(body)
-        if not body and request.target.startswith(_ONE_MODEL):
-            self._model = unquote(request.path.removeprefix(_ONE_MODEL))
-        elif request.is_websocket:
-            query = request.target.partition(b"?")[2].decode(errors="replace")
-            self._model = dict(parse_qsl(query)).get("model")
+        proxy, request, route = self._proxy, self._request, self._route
         if (key := request.key) or proxy.usage_log:
-            self._meter = Meter(request, self._model)
+            self._meter = Meter(request, route.model)
             if key and (
                 refusal := admission.admit(request, key, proxy.recent_use[key.name], self._meter)
             ):
                 return self._reply_locally(refusal)
-        if headers.WORKER in request.consumed:
-            self._pin = unquote(request.consumed[headers.WORKER].decode(errors="replace"))
-            # A service's workers come and go, so there the answer is a 503 and not a 404.
-            if self._pin not in proxy.backends.by_name and not proxy.settings.service:
-                return self._reject(404, "worker_not_found", "no worker has that name")
+        if refusal := route.check():
+            return self._reply_locally(refusal)
+        response_id = None
         if request.target.startswith(stored_responses.PATH):
             self._is_stored_response = True
-            if (self._pin is None or key) and (response_id := stored_responses.needed_id(request)):
-                self._owner_lookup = asyncio.create_task(self._route_to_owner(response_id))
-                return None
-        return None if self.try_dispatch() else self._enqueue()
+            response_id = stored_responses.needed_id(request) if route.pin is None or key else None
+        if response_id or route.untokenized:
+            self._lookup = asyncio.create_task(self._look_up_and_route(response_id))
+        elif not self.try_dispatch():
+            self._enqueue()
+        return None
 
-    async def _route_to_owner(self, response_id: str) -> None:
+    async def _look_up_and_route(self, response_id: str | None) -> None:
         """If no owner serves the model, any worker will do: it gives the engine's own error."""
-        owner = await self._proxy.stored_responses.owner(response_id, self._request)
-        self._owner_lookup = None
-        if owner is None and self._request.key:
+        proxy, route = self._proxy, self._route
+        if route.untokenized and proxy.caches:
+            await route.tokenize(proxy.caches)
+        owner = response_id and await proxy.stored_responses.owner(response_id, self._request)
+        self._lookup = None
+        if response_id and not owner and self._request.key:
             return self._reject(404, "response_not_found", "this key has no response with that id")
-        if owner is not None and self._pin is None:
+        if owner and route.pin is None:
             models = owner.target.worker.models
-            if self._model is None or not models or self._model in models:
-                self._pin = owner.name
+            if route.model is None or not models or route.model in models:
+                route.pin = owner.name
         return None if self.try_dispatch() else self._enqueue()
 
     def try_dispatch(self) -> bool:
         """Start an attempt, or answer with an error. False if the request must wait for room."""
-        proxy, request, state = self._proxy, self._request, self._retries
+        proxy, request, route, state = self._proxy, self._request, self._route, self._retries
         try:
-            permit = proxy.router.acquire(
-                model=self._model if proxy.backends.have_models else None,
-                prefix=self._hashes,
-                items=self._hashes,
-                pin=self._pin,
-                session=request.consumed.get(SESSION),
-                avoid=state.tried,
-                retry_of=state.last_permit,
-            )
+            permit = route.acquire(state)
         except Unroutable as why:
             # A worker that has just joined may pass its first health check in a moment.
             if why.code == "at_capacity" or (why.code == "no_worker" and proxy.backends.unchecked):
                 return False
             if why.code in ("no_worker", "unknown_model") and self._hold_for_a_worker():
                 return False
-            if why.code == "unknown_model" and self._model in proxy.backends.known_models:
+            if why.code == "unknown_model" and self._route.model in proxy.backends.known_models:
                 why = Unroutable("no_worker", "no worker for that model is in service")
             self._reply_locally(state.last_error or local_replies.unroutable(why))
             return True
         if proxy.queue.lane_of:
             proxy.queue.remove(self)
-        backend = proxy.backends.by_name[permit.worker.name]
-        backend.stats.requests += 1
-        if self._hashes:
-            backend.stats.blocks += len(self._hashes)
-            backend.stats.hits += permit.cache_hits
+        backend = route.backend(permit)
         if self._meter is not None:
             self._meter.worker = backend.name
         if state.tried:
             proxy.retries += 1
         attempt = self.attempt = Attempt(self, backend, permit, request, self._client.peer)
-        attempt.start(not state.sends)  # the last send must not be lost to a stale connection
+        if permit.prefill is None:
+            attempt.start(not state.sends)  # the last send must not be lost to a stale connection
+        else:
+            self._start_prefill(permit.prefill)
         return True
+
+    def _start_prefill(self, permit: Permit) -> None:
+        self._proxy.splits += 1
+        backend, peer = self._route.backend(permit), self._client.peer
+        self._prefill = Prefill(backend, permit, self._request, peer, self._on_prefilled)
+        self._prefill.attempt.start(may_reuse=True)
+
+    def _on_prefilled(self, result: Request | Failure) -> None:
+        attempt, prefill = self.attempt, self._prefill
+        assert attempt is not None
+        assert prefill is not None
+        if isinstance(result, Request):
+            attempt.request = result
+        else:
+            self._prefill = None
+            self._proxy.splits_failed += 1
+            if result.kind:
+                self._proxy.record_failure(prefill.attempt.backend, result)
+        attempt.start(not self._retries.sends)
 
     def _hold_for_a_worker(self) -> bool:
         """Not a retry, whose failure would have to wait with it."""
-        is_held = self._pin is None and not self._retries.tried
-        self._hold = is_held and self._proxy.backends.hold_for(self._model)
+        is_held = self._route.pin is None and not self._retries.tried
+        self._hold = is_held and self._proxy.backends.hold_for(self._route.model)
         return bool(self._hold)
 
     def _enqueue(self) -> None:
@@ -163,13 +169,14 @@ class Exchange:
             self._reject(429, "at_capacity", "the workers and the queue are full")
         else:
             self._queued_for = 0
-            model = self._model if proxy.backends.have_models else None
-            proxy.queue.add(self, (model, self._pin, self._retries.tried))
+            proxy.queue.add(self, (self._route.routed_model, self._route.pin, self._retries.tried))
             if self._hold:
                 proxy.note_held()
 
     def tick(self) -> None:
-        if self.attempt is not None:
+        if self._prefill is not None and self._prefill.is_under_way:
+            self._prefill.tick(self._proxy.settings)
+        elif self.attempt is not None:
             self.attempt.tick(self._proxy.settings, is_sink_full=self._client.is_write_paused)
         elif self._queued_for < self._proxy.settings.queue_timeout + self._hold:
             self._queued_for += TICK
@@ -182,6 +189,9 @@ class Exchange:
 
     def on_head(self, attempt: Attempt, reply: ReplyReader) -> Sink | None:
         client, request, outcome = self._client, self._request, retries.OUTCOMES.get(reply.status)
+        if outcome == "error" and self._prefill is not None:
+            self._retry_unsplit()
+            return None
         if (
             outcome
             and self._can_fail_over(attempt)
@@ -189,7 +199,8 @@ class Exchange:
         ):
             self._retry(attempt, retries.status_failure(reply.status))
             return None
-        request.body, self._hashes = b"", ()  # no retry can follow, so free the memory
+        request.body = attempt.request.body = b""  # no retry can follow, so free the memory
+        self._route.forget_prompt()
         client.free_body()
         is_chunked, lines = False, attempt.backend.worker_header
         if reply.framing != "length":
@@ -208,7 +219,8 @@ class Exchange:
         return Sink(client.write, reply.head(lines, is_chunked), is_chunked, inspect, relay)
 
     def on_complete(self, attempt: Attempt, outcome: RequestOutcome) -> None:
-        self.attempt = None
+        attempt.permit.release(outcome)
+        self.attempt = self._prefill = None
         if outcome != "served":
             self._proxy.record_failure(attempt.backend, retries.status_failure(attempt.status))
         self._finish(attempt.status, attempt.backend, "whole")
@@ -248,7 +260,7 @@ class Exchange:
     def _may_resend(self, attempt: Attempt) -> bool:
         return (
             not attempt.status
-            and self._pin is None
+            and self._route.pin is None
             and self._retries.sends + attempt.sends < retries.MAX_SENDS
             and len(self._retries.tried) < self._proxy.settings.retries
             and retries.is_retry_safe(self._request)
@@ -257,7 +269,7 @@ class Exchange:
     def _can_fail_over(self, attempt: Attempt) -> bool:
         """Whether the request may be sent again, and another healthy worker has room for it now."""
         return self._may_resend(attempt) and self._proxy.router.available(
-            model=self._model if self._proxy.backends.have_models else None,
+            model=self._route.routed_model,
             avoid=(*self._retries.tried, attempt.backend.name),
         )
 
@@ -275,6 +287,14 @@ class Exchange:
         if not self.try_dispatch():
             self._enqueue()
         self._proxy.queue.dispatch()
+
+    def _retry_unsplit(self) -> None:
+        """A decoder that cannot fetch the blocks fails the request, though it may be sound itself."""
+        self._close_upstream("cancelled")
+        self._proxy.splits_failed += 1
+        self._route.may_split = False
+        if not self.try_dispatch():
+            self._enqueue()
 
     # Endings
 
@@ -306,11 +326,13 @@ class Exchange:
         self._finish(status, backend, "cancelled")
 
     def _close_upstream(self, outcome: RequestOutcome) -> None:
-        if self._owner_lookup is not None:
-            self._owner_lookup.cancel()
+        if self._lookup is not None:
+            self._lookup.cancel()
+        if self._prefill is not None:
+            self._prefill.attempt.close("cancelled")
         if self.attempt is not None:
             self.attempt.close(outcome)
-        self._owner_lookup = self.attempt = None
+        self._lookup = self._prefill = self.attempt = None
 
     def _finish(self, status: int, backend: Backend | None, end: End) -> None:
         """Every ending passes here."""

@@ -38,13 +38,17 @@ async def serve(proxy: Proxy, request: Request) -> LocalReply:
         case b"/-/healthz":
             return local_replies.json({"status": "alive"})
         case b"/-/readyz":
-            has_worker = any(own.ready and not own.inhibited for own in proxy.router.workers())
+            has_worker = any(
+                own.ready and not own.inhibited and own.worker.role != "prefill"
+                for own in proxy.router.workers()
+            )
             if has_worker or proxy.backends.hold_for(None):  # at zero replicas, a request wakes one
                 return local_replies.json({"status": "ready"})
             return local_replies.error(503, "no_worker", "no worker is in service")
         case b"/-/workers":
+            backends, states = proxy.backends.by_name, proxy.router.workers()
             return local_replies.json(
-                {"workers": [_status(state) for state in proxy.router.workers()]}
+                {"workers": [_status(state, backends[state.worker.name]) for state in states]}
             )
         case b"/-/metrics":
             return LocalReply(200, metrics.text(proxy), metrics.CONTENT_TYPE)
@@ -55,7 +59,7 @@ async def serve(proxy: Proxy, request: Request) -> LocalReply:
     )
 
 
-def _status(state: WorkerState) -> dict[str, object]:
+def _status(state: WorkerState, backend: Backend) -> dict[str, object]:
     if state.ejected:
         health = "ejected"
     elif state.inhibited or not state.ready:
@@ -68,6 +72,10 @@ def _status(state: WorkerState) -> dict[str, object]:
         "in_flight": state.in_flight,
         "recent_errors": state.recent_errors,
         "ejections": state.ejections,
+        "role": state.worker.role,
+        "others": state.others,
+        "slowness": state.slowness,
+        "sources": backend.sources.shown,
     }
 
 

@@ -34,6 +34,11 @@ class _GatewayCollector(Collector):
         yield local_errors
         yield CounterMetricFamily(f"{_NAME}retries", "Attempts after the first.", proxy.retries)
         yield CounterMetricFamily(f"{_NAME}retries_denied", "By the budget.", proxy.retries_denied)
+        yield CounterMetricFamily(f"{_NAME}splits", "Requests sent to a prefiller.", proxy.splits)
+        yield CounterMetricFamily(f"{_NAME}splits_failed", "With no handoff.", proxy.splits_failed)
+        if proxy.caches:
+            failures = proxy.caches.tokenizer.failures
+            yield CounterMetricFamily(f"{_NAME}tokenize_failures", "Routed by text.", failures)
         if proxy.usage_log:
             dropped = proxy.usage_log.dropped
             yield CounterMetricFamily(f"{_NAME}usage_dropped", "Records never written.", dropped)
@@ -67,11 +72,19 @@ class _GatewayCollector(Collector):
             ("indexed_blocks", "Thought cached.", {n: s.indexed_blocks for n, s in states.items()}),
             ("up", "1 if in service.", {n: s.ready and not s.inhibited for n, s in states.items()}),
             ("ejected", "1 if out for its failures.", {n: s.ejected for n, s in states.items()}),
+            ("others", "Requests from elsewhere.", {n: s.others for n, s in states.items()}),
+            ("slowness", "Times its peers'.", {n: s.slowness for n, s in states.items()}),
         ):
             family = GaugeMetricFamily(_NAME + name, help, labels=["worker"])
             for worker, value in values.items():
                 family.add_metric([worker], value)
             yield family
+        by = ["worker", "subject"]
+        reported = GaugeMetricFamily(f"{_NAME}reported", "0 if it is estimated.", labels=by)
+        for worker, backend in self._proxy.backends.by_name.items():
+            for subject in backend.sources.shown:
+                reported.add_metric([worker, subject], subject in backend.sources.known)
+        yield reported
 
     def _counters(self) -> Iterator[Metric]:
         by = ["worker"]
@@ -80,6 +93,7 @@ class _GatewayCollector(Collector):
         hits = CounterMetricFamily(f"{_NAME}prefix_hits", "Those thought cached.", labels=by)
         errors = CounterMetricFamily(f"{_NAME}errors", "Failed attempts.", labels=[*by, "kind"])
         ejections = CounterMetricFamily(f"{_NAME}ejections", "For failed requests.", labels=by)
+        losses = CounterMetricFamily(f"{_NAME}event_losses", "Its cache was forgotten.", labels=by)
         waits = HistogramMetricFamily(f"{_NAME}first_byte_seconds", "To the body.", labels=by)
         for name, backend in self._proxy.backends.by_name.items():
             stats = backend.stats
@@ -87,13 +101,15 @@ class _GatewayCollector(Collector):
             blocks.add_metric([name], stats.blocks)
             hits.add_metric([name], stats.hits)
             ejections.add_metric([name], stats.ejections)
+            if self._proxy.caches:
+                losses.add_metric([name], stats.event_losses)
             for kind in ERRORS:
                 errors.add_metric([name, kind], stats.errors[kind])
             bounds = [*(str(float(bound)) for bound in FIRST_BYTE_BUCKETS), "+Inf"]
             waits.add_metric(
                 [name], [*zip(bounds, accumulate(stats.buckets), strict=True)], stats.seconds
             )
-        yield from (requests, blocks, hits, errors, ejections, waits)
+        yield from (requests, blocks, hits, errors, ejections, losses, waits)
 
 
 def text(proxy: Proxy) -> bytes:

@@ -10,6 +10,8 @@ import structlog
 
 from moorage import listening
 from moorage.gateway.body_memory import BodyMemory
+from moorage.gateway.engines import loads
+from moorage.gateway.engines.caches import Caches
 from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.named_key import NamedKey
@@ -47,17 +49,29 @@ class Proxy:
         self.bodies = BodyMemory(settings.max_buffered)
         trust = listening.trusting(settings.worker_ca)
         self.backends = BackendSet(settings, self.router, trust, self.queue.dispatch)
+        self.caches = Caches(self.router) if settings.cache_events else None
+        self._follow_engines()
         self.stored_responses = StoredResponses(self.backends, self.router)
         self.keys: ApiKeys | None = None
         self.recent_use: dict[str, RecentUse] = defaultdict(RecentUse)  # by a key's name
         self.usage_log = UsageLog(settings.usage_log) if settings.usage_log else None
         self.connections: set[OpenConnection] = set()
         self.local_errors: Counter[int] = Counter()
-        self.retries = self.retries_denied = 0
+        self.retries = self.retries_denied = self.splits = self.splits_failed = 0
         self.following: set[str] = set()  # the services for which the server answers
         self.is_stopping = False
         self.on_held: list[Callable[[], None]] = []  # a request waits for a deployment's worker
         self._logged_this_tick: set[str] = set()  # workers' names
+
+    def _follow_engines(self) -> None:
+        settings, followers = self.settings, self.backends.followers
+        reads_loads = settings.policy not in ("round-robin", "random")
+        if reads_loads and settings.health_path and settings.metrics_path:
+            path, interval = settings.metrics_path.encode(), settings.health_interval / 2
+            workers = self.backends.by_name
+            followers.append(lambda own: loads.follow(own, self.router, path, interval, workers))
+        if self.caches:
+            followers.append(self.caches.follow)
 
     def admit(self, request: Request) -> LocalReply | None:
         if self.keys is None or request.path in PUBLIC_PATHS:

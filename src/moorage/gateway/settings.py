@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from moorage import listening
+from moorage.gateway.body.block_keys import PACKED_BLOCK
 from moorage.model import fields, life, quantities
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
@@ -21,6 +22,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     policy: str = "least-loaded"
     ratio: int = 8
     block_bytes: int = 256
+    cache_events: bool = False
+    split_tokens: int = 1_024
 
     worker: tuple[str, ...] = ()
     workers_file: Path | None = None
@@ -37,6 +40,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     worker_ca: str | None = None
 
     health_path: str | None = "/health"
+    metrics_path: str | None = "/metrics"
     health_interval: float = 2
     health_timeout: float = 25  # SGLang's check generates a token, and may take 20 s over it
     retries: int = 3
@@ -66,7 +70,7 @@ def _size(value: object) -> int:
     return fields.whole(int(match[1]) * scale, 1, 2**31)
 
 
-def _health_path(value: object) -> str | None:
+def _path(value: object) -> str | None:
     if value != "none" and not re.fullmatch(r"/[!-~]*", fields.text(value)):
         raise InvalidInput(f"expected a path such as /health, or none, not {quote(value)}")
     return None if value == "none" else str(value)
@@ -82,7 +86,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "usage_log": Path,
     "cap": _whole(1),
     "cache_tokens": _whole(0),
-    "health_path": _health_path,
+    "health_path": _path,
+    "metrics_path": _path,
+    "split_tokens": _whole(0),
     "health_interval": life.duration,
     "retries": _whole(0, 16),
     "queue": _whole(0),
@@ -97,6 +103,10 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 
 
 def settings(flags: dict[str, Any]) -> Settings:
+    if flags.get("cache_events"):
+        if flags.get("block_bytes", PACKED_BLOCK) != PACKED_BLOCK:
+            raise InvalidInput("with --cache-events, a block is 16 tokens", ("--block-bytes",))
+        flags = {"policy": "prefix-aware", **flags, "block_bytes": PACKED_BLOCK}
     chosen = Settings(
         **{
             key: fields.field(f"--{key.replace('_', '-')}", _PARSERS.get(key, lambda v: v), value)

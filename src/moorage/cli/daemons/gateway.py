@@ -49,6 +49,12 @@ def gateway(
     block_bytes: Annotated[
         int | None, _option("N", "Of a prompt's blocks.", _DEFAULT.block_bytes)
     ] = None,
+    cache_events: Annotated[
+        bool | None, Option("--cache-events", help="Follow vLLM's and SGLang's caches.")
+    ] = None,
+    split_tokens: Annotated[
+        int | None, _option("N", "The most uncached, on a decoder.", _DEFAULT.split_tokens)
+    ] = None,
     ratio: Annotated[
         int | None, _option("N", "CPU workers to an accelerator.", _DEFAULT.ratio)
     ] = None,
@@ -60,6 +66,9 @@ def gateway(
     tls_key: Annotated[str | None, _option("FILE", "Its private key.")] = None,
     worker_ca: Annotated[str | None, _option("FILE", "A PEM file to trust for workers.")] = None,
     health_path: Annotated[str | None, _option("PATH", "Or none.", _DEFAULT.health_path)] = None,
+    metrics_path: Annotated[
+        str | None, _option("PATH", "Of an engine's gauges, or none.", _DEFAULT.metrics_path)
+    ] = None,
     health_interval: Annotated[
         str | None, _option("TIME", "Between checks.", _DEFAULT.health_interval)
     ] = None,

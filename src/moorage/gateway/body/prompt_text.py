@@ -12,6 +12,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from moorage.gateway.body import block_keys
+
 MAX_FILES = 256
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -185,6 +187,6 @@ def _file_key(file: object) -> str:
     if isinstance(file, dict):
         file = file.get("url") or file.get("data") or file.get("file_data") or file
     if not isinstance(file, str):
-        return f"\0{hash(_encode(file)):x}\0"
+        return f"\0{block_keys.of(_encode(file)):x}\0"
     start = file.find(_BASE64, 0, 200)
-    return f"\0{hash(file if start < 0 else file[start + len(_BASE64) :]):x}\0"
+    return f"\0{block_keys.of_text(file if start < 0 else file[start + len(_BASE64) :]):x}\0"

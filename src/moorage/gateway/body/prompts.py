@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from moorage.gateway.body import forms, prompt_text
+from moorage.gateway.body import block_keys, forms, prompt_text
+from moorage.gateway.body.block_keys import BYTES_PER_TOKEN
 
-BYTES_PER_TOKEN = 4
 MAX_PROMPT = 4 * 2**20  # bytes that are hashed, which is about a million tokens
 MAX_OBJECTS = 200_000  # in a body that is decoded, where each takes over 200 bytes
 MAX_UNDECODED = 16 * 2**10
@@ -46,15 +46,16 @@ def model_and_blocks(body: bytes, size: int) -> tuple[str | None, list[int]]:
         text = prompt_text.text(request)
     except UNREADABLE:
         name, namespace, text = model(body), b"", b"" if forms.boundary(body) else body
-    chained, end = hash((name, namespace)), min(len(text), MAX_PROMPT)
-    return name, [chained := hash((chained, text[at : at + size])) for at in range(0, end, size)]
+    root = block_keys.of(namespace, block_keys.of_text(name))
+    return name, block_keys.chain(text, min(len(text), MAX_PROMPT), size, root)
 
 
 def model_and_images(body: bytes) -> tuple[str | None, list[int]]:
     try:
         request = read_json(_request, body)
         name, images = _name(request.model), prompt_text.images(request.messages or request.input)
-        return name, [hash((name, image)) for image in islice(images, prompt_text.MAX_FILES)]
+        root, images = block_keys.of_text(name), islice(images, prompt_text.MAX_FILES)
+        return name, [block_keys.of_text(image, root) for image in images]
     except UNREADABLE:
         return model(body), []
 

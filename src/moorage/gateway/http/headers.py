@@ -1,5 +1,7 @@
 """What the heads of requests and of replies share. Lines are kept as bytes, each with its CRLF."""
 
+import re
+
 # These belong to one connection, so they are read here and never passed on.
 HOP_BY_HOP = frozenset(
     {
@@ -18,6 +20,12 @@ WORKER = b"x-moorage-worker"
 TO_WEBSOCKET = b"connection: upgrade\r\nupgrade: websocket\r\n"
 
 _PLAIN_CONNECTION = (b"keep-alive", b"close")
+_ACCEPT_ENCODING = re.compile(rb"(?im)^accept-encoding:.*\n")
+
+
+def without_accept_encoding(lines: bytes) -> bytes:
+    """For a request whose reply the gateway reads."""
+    return _ACCEPT_ENCODING.sub(b"", lines)
 
 
 class HeaderParser:

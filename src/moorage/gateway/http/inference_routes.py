@@ -26,6 +26,11 @@ def is_inference(method: bytes, path: bytes) -> bool:
     return method == b"POST" and path in PATHS
 
 
+def is_completion(method: bytes, path: bytes) -> bool:
+    """OpenAI's two routes for that, on which engines take token ids and hand prompts over."""
+    return method == b"POST" and path.endswith(b"/completions") and path in PATHS
+
+
 def is_open_to_named_keys(method: bytes, path: bytes) -> bool:
     """Inference, the list of models, and what can be done with a stored response."""
     return is_inference(method, path) or bool(_FOLLOW_UPS.fullmatch(b"%b %b" % (method, path)))

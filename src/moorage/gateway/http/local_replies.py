@@ -75,6 +75,10 @@ def error(status: int, code: str, message: str, lines: bytes = b"") -> LocalRepl
     )
 
 
+def not_json(cause: Exception) -> LocalReply:
+    return error(400, "malformed_request", f"the body must be a JSON object: {cause}")
+
+
 def rate_limited(message: str, seconds: int) -> LocalReply:
     return error(429, "rate_limit_exceeded", message)._replace(
         lines=b"retry-after: %d\r\n" % seconds

@@ -1,7 +1,7 @@
 """Checks and rewrites a named key's request, once its body has arrived."""
 
 from moorage.gateway.body import forms, prompts
-from moorage.gateway.http import inference_routes, local_replies
+from moorage.gateway.http import headers, inference_routes, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.http.requests import Request
@@ -16,12 +16,11 @@ def admit(request: Request, key: NamedKey, use: RecentUse, meter: Meter) -> Loca
     if (is_inference or meter.model) and not key.may_use(meter.model):
         known = ", ".join(sorted(key.models))
         return local_replies.error(404, "model_not_found", f"this key's models are {known}")
-    rewriting.ask_for_plain_text(request)
+    request.lines = headers.without_accept_encoding(request.lines)
     if is_inference and not (b"/audio/" in request.path and forms.boundary(request.body)):
         try:
             meter.usage.removes_chunk = rewriting.rewrite(request, key.name)
         except prompts.UNREADABLE as error:
-            message = f"the body must be a JSON object: {error}"
-            return local_replies.error(400, "malformed_request", message)
+            return local_replies.not_json(error)
     over = meter.count_against(key, use)
     return local_replies.rate_limited(*over) if over else None

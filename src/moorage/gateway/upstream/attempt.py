@@ -48,7 +48,7 @@ class AttemptListener(Protocol):
         """The status and headers have arrived. None if the listener has closed the attempt."""
 
     def on_complete(self, attempt: "Attempt", outcome: RequestOutcome) -> None:
-        """The whole reply has been written, and the attempt has closed itself."""
+        """The whole reply has been written, and the connection given back. The permit is still held."""
 
     def on_failure(self, attempt: "Attempt", failure: Failure) -> None:
         """The listener must close the attempt. The permit is still held, to claim a retry with."""
@@ -70,7 +70,7 @@ class Attempt:
     _connection: UpstreamConnection | None = None
     _connecting: asyncio.Task[None] | None = None
     _sink: Sink | None = None
-    _has_body = _is_paused = False
+    has_body = _is_paused = False
     _idle_for = _sent_at = 0.0
 
     def __init__(
@@ -81,15 +81,15 @@ class Attempt:
         request: Request,
         forwarded_for: bytes,
     ) -> None:
-        self.backend, self.permit = backend, permit
-        self._listener, self._request, self._forwarded_for = listener, request, forwarded_for
+        self.backend, self.permit, self.request = backend, permit, request
+        self._listener, self._forwarded_for = listener, forwarded_for
 
     # Sending
 
     def start(self, may_reuse: bool) -> None:
         """`may_reuse` allows an idle connection from the pool, which may turn out to be closed."""
         pool = self.backend.pool
-        if pool.closes_early and not retries.is_retry_safe(self._request):
+        if pool.closes_early and not retries.is_retry_safe(self.request):
             may_reuse = False
         if may_reuse and (connection := pool.take()):
             self._send(connection)
@@ -115,7 +115,7 @@ class Attempt:
             self._send(connection)
 
     def _send(self, connection: UpstreamConnection) -> None:
-        request, backend = self._request, self.backend
+        request, backend = self.request, self.backend
         self._connection, connection.handler = connection, self
         self._idle_for, self._sent_at = 0, monotonic()
         self.sends += 1
@@ -145,8 +145,8 @@ class Attempt:
             self._sink, self.status, head = sink, reply.status, sink.head
         self._idle_for = 0
         # Time the body's first byte: a streaming server sends its head before it reads the prompt.
-        if not self._has_body and (reply.parts or reply.is_complete):
-            self._has_body = True
+        if not self.has_body and (reply.parts or reply.is_complete):
+            self.has_body = True
             self.permit.responding()
             self.backend.stats.first_byte(monotonic() - self._sent_at)
         if sink.inspect is not None and sink.inspect(b"".join(reply.parts)):
@@ -167,9 +167,7 @@ class Attempt:
             self.resume()
         self._connection, backend.silent_for = None, 0
         backend.pool.release(connection)
-        outcome = retries.OUTCOMES.get(self.status, "served")
-        self.permit.release(outcome)
-        self._listener.on_complete(self, outcome)
+        self._listener.on_complete(self, retries.OUTCOMES.get(self.status, "served"))
 
     def pause(self) -> None:
         """Stop reading the reply, since its sink is full."""
@@ -195,7 +193,7 @@ class Attempt:
         # Either the worker closed a connection that it took for idle, or this request crashed it.
         if unread:
             self.sends -= 1
-        elif not retries.is_retry_safe(self._request):
+        elif not retries.is_retry_safe(self.request):
             cause = "hung up, and may have acted on the request"
             return self._fail("cancelled", "broken", 502, cause)
         elif self._listener.on_dropped(self):
@@ -213,11 +211,11 @@ class Attempt:
                 self._fail("unreachable", "unreachable", 504, "took no connection in time")
         elif is_sink_full:
             self._idle_for = 0  # the gateway is not reading, so the worker is not at fault
-        elif self._has_body and not idle_for:
+        elif self.has_body and not idle_for:
             backend.silent_for = 0  # a chunk has come; cheaper to note here than for every chunk
         elif self.status == 101 and not backend.is_frozen:
             pass  # a WebSocket may rightly be silent
-        elif self._has_body or (self.status and backend.is_frozen):
+        elif self.has_body or (self.status and backend.is_frozen):
             if idle_for >= settings.stream_timeout:
                 self._fail("failed", "timeout", 504, _SILENT)
         elif backend.is_frozen and self._listener.on_frozen(self):
@@ -229,7 +227,7 @@ class Attempt:
         backend = self.backend
         is_serving_others = backend.silent_for < self._idle_for - 2 * TICK
         is_alive = is_serving_others or (backend.is_checked and not backend.is_frozen)
-        if is_alive and not self.status and retries.is_non_streaming(self._request):
+        if is_alive and not self.status and retries.is_non_streaming(self.request):
             # A long generation would take as long on any other worker.
             outcome: RequestOutcome = "cancelled" if is_serving_others else "error"
             cause = "did not finish its answer in time"

@@ -11,7 +11,8 @@ from urllib.parse import quote, urlsplit
 from moorage.gateway.http import headers
 from moorage.gateway.http.requests import Request
 from moorage.gateway.settings import TICK
-from moorage.gateway.upstream.pool import ConnectionPool, probe
+from moorage.gateway.upstream.pool import MAX_PROBE_BYTES, ConnectionPool, probe
+from moorage.gateway.upstream.sources import Sources
 from moorage.gateway.upstream.targets import Target
 
 PROBE_SECONDS = 5
@@ -24,7 +25,7 @@ class WorkerStats:
     """Plain numbers, which are cheap to add to. `metrics.py` reads them at each scrape."""
 
     def __init__(self) -> None:
-        self.requests = self.blocks = self.hits = self.ejections = 0
+        self.requests = self.blocks = self.hits = self.ejections = self.event_losses = 0
         self.errors: Counter[str] = Counter()
         self.buckets = [0] * (len(FIRST_BYTE_BUCKETS) + 1)
         self.seconds = 0.0
@@ -42,11 +43,13 @@ class Backend:
         is_secure = url.scheme == "https"
         port = url.port or (443 if is_secure else 80)
         self.name = target.worker.name
-        self.pool = ConnectionPool(url.hostname or "", port, tls if is_secure else None)
+        self.pool, self.own_pool = (  # for clients' requests, and for the gateway's own
+            ConnectionPool(url.hostname or "", port, tls if is_secure else None) for _ in range(2)
+        )
         self.host = url.netloc.encode()
         quoted_name = quote(self.name, _SAFE_IN_HEADER).encode()
         self.worker_header = b"%b: %b\r\n" % (headers.WORKER, quoted_name)
-        self.stats = WorkerStats()
+        self.stats, self.sources = WorkerStats(), Sources(self.name)
         self.listed = frozenset[str]()  # by its /v1/models; empty if that is not known
         self.is_checked = is_checked  # it has a `HealthChecker`
         self.is_removed = False  # it gets no new requests, and finishes those that it has
@@ -68,6 +71,25 @@ class Backend:
         async with asyncio.timeout(PROBE_SECONDS):
             return await probe(await self.pool.open(), self.host, path, lines)
 
+    async def ask(
+        self,
+        path: bytes,
+        body: bytes | None = None,
+        most: int = MAX_PROBE_BYTES,
+        on_behalf_of: Request | None = None,
+    ) -> tuple[int, bytes]:
+        """The gateway's own GET, or POST of JSON. Returns the status and body, or raises `OSError`."""
+        lines = self.credentials
+        if lines is None:
+            lines = on_behalf_of.credentials() if on_behalf_of else b""
+        if body is not None:
+            lines += b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+        head = b"%b %b HTTP/1.1\r\nhost: %b\r\nuser-agent: moorage\r\n%b\r\n"
+        head %= b"GET" if body is None else b"POST", path, self.host, lines
+        return await self.own_pool.call(head + (body or b""), most)
+
     def tick(self) -> None:
         self.silent_for += TICK
-        self.pool.tick()
+        for pool in (self.pool, self.own_pool):
+            if pool.idle:
+                pool.tick()

@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from itertools import chain, islice
 
 import structlog
@@ -21,28 +21,36 @@ log = structlog.get_logger()
 
 
 class BackendSet:
-    """`changed` is called whenever a worker may have become available."""
+    """`changed` is called whenever a worker may have become available.
+
+    Each of `followers` is run for each worker, as a task, until that worker is removed.
+    """
 
     def __init__(
         self, settings: Settings, router: Router, tls: ssl.SSLContext, changed: Callable[[], None]
     ) -> None:
         self.by_name: dict[str, Backend] = {}
         self.unchecked: set[Backend] = set()  # their first health check is under way
-        self.have_models = False
+        self.have_models = self.have_roles = False
+        self.followers: list[Callable[[Backend], Coroutine[None, None, None]]] = []
         self.known_models: dict[str, None] = {}  # also those whose workers are all drained
         self.expected: dict[str, tuple[Expected, ...]] = {}  # by service
         self._draining: set[Backend] = set()  # removed, with requests still in flight
         self._checkers: dict[Backend, HealthChecker] = {}
-        self._listers: dict[Backend, asyncio.Task[None]] = {}
+        self._following: dict[Backend, list[asyncio.Task[None]]] = {}
         self._by_service: dict[str, list[Target]] = {}
         self._settings, self._router, self._tls, self._changed = settings, router, tls, changed
+        if settings.health_path is not None:
+            self.followers.append(
+                lambda own: model_listings.follow(own, settings.health_interval, self._listed)
+            )
 
     def set(self, targets: Iterable[Target]) -> None:
         """A worker that is not among `targets` gets no new requests, and finishes those it has."""
         wanted = {target.worker.name: target for target in targets}
         for name, backend in list(self.by_name.items()):
             old, new = backend.target, wanted.get(name)
-            if new is None or (new.url, new.node, new.service) != (old.url, old.node, old.service):
+            if new is None or new.identity != old.identity:
                 self._remove(backend)
         for name, target in wanted.items():
             if name not in self.by_name:
@@ -51,6 +59,7 @@ class BackendSet:
                 self.by_name[name].update(target)
                 self._router.put_worker(target.worker)
         self._note_models()
+        self.have_roles = any(own.worker.role != "both" for own in wanted.values())
         if self._settings.service:
             served = (model for target in wanted.values() for model in target.worker.models)
             self.known_models = dict.fromkeys(islice(chain(served, self.known_models), MAX_MODELS))
@@ -112,19 +121,18 @@ class BackendSet:
             self._checkers[backend] = HealthChecker(
                 backend, path, settings, self._router, self._checked
             )
-            self._listers[backend] = asyncio.create_task(
-                model_listings.follow(backend, settings.health_interval, self._listed)
-            )
+        self._following[backend] = [asyncio.create_task(each(backend)) for each in self.followers]
         log.info("worker joined", worker=backend.name, url=target.url)
 
     def _remove(self, backend: Backend) -> None:
         del self.by_name[backend.name]
         self._router.remove_worker(backend.name)
         self.unchecked.discard(backend)
-        if lister := self._listers.pop(backend, None):
-            lister.cancel()
+        for task in self._following.pop(backend):
+            task.cancel()
         backend.is_removed = True
         backend.pool.close()
+        backend.own_pool.close()
         self._draining.add(backend)
         log.info("worker left", worker=backend.name)
 

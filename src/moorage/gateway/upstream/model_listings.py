@@ -9,14 +9,11 @@ import msgspec
 from msgspec import Struct
 
 from moorage.gateway.upstream.backend import PROBE_SECONDS, Backend
-from moorage.gateway.upstream.pool import probe
 
 PATH = b"/v1/models"
 INTERVALS = 3  # of the health check, between two listings
 UNLISTED_INTERVALS = 150  # after a 404, which shows that it is some other kind of server
 MAX_MODELS = 1_000
-
-_USER_AGENT = b"user-agent: moorage\r\n"
 
 
 class _Model(Struct):
@@ -43,7 +40,6 @@ async def follow(backend: Backend, interval: float, changed: Callable[[Backend],
 
 async def _ask(backend: Backend) -> tuple[int, frozenset[str]]:
     async with asyncio.timeout(PROBE_SECONDS):
-        lines = _USER_AGENT + (backend.credentials or b"")
-        status, body = await probe(await backend.pool.open(), backend.host, PATH, lines)
+        status, body = await backend.ask(PATH)
     models = msgspec.json.decode(body, type=_Listing).data if status == 200 else []
     return status, frozenset(own.id for own in models) if len(models) <= MAX_MODELS else frozenset()

@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from contextlib import suppress
 from typing import Protocol, cast
 
 from moorage.gateway.http import sockets
@@ -76,7 +77,7 @@ class ConnectionPool:
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
         self.idle: dict[UpstreamConnection, None] = {}
         self.closes_early = False  # it has closed a keep-alive connection right after a reply
-        self._address, self._tls = (host, port), tls
+        self.host, self._port, self._tls = host, port, tls
         self._is_closed = False
 
     def take(self) -> UpstreamConnection | None:
@@ -90,11 +91,11 @@ class ConnectionPool:
     async def open(self) -> UpstreamConnection:
         loop = asyncio.get_running_loop()
         _, connection = await loop.create_connection(
-            lambda: UpstreamConnection(self), *self._address
+            lambda: UpstreamConnection(self), self.host, self._port
         )
         if self._tls is not None:
             secured = await loop.start_tls(
-                connection.tcp, connection, self._tls, server_hostname=self._address[0]
+                connection.tcp, connection, self._tls, server_hostname=self.host
             )
             connection.transport = secured or connection.tcp
         if connection.transport.is_closing():
@@ -113,6 +114,26 @@ class ConnectionPool:
             connection.handler, connection.is_reused, connection.idle = None, True, 0
             self.idle[connection] = None
 
+    async def call(self, request: bytes, most: int) -> tuple[int, bytes]:
+        """Send a request that may be repeated, and keep the connection. Raises `OSError`."""
+        if connection := self.take():
+            with suppress(ConnectionError):  # the worker may just have closed it
+                return await self._call(connection, request, most)
+        return await self._call(await self.open(), request, most)
+
+    async def _call(
+        self, connection: UpstreamConnection, request: bytes, most: int
+    ) -> tuple[int, bytes]:
+        try:
+            answer = await _exchange(connection, request, most)
+            if not connection.reply.is_complete:
+                raise OSError(f"its reply is cut short, or is over {most:,} bytes")
+        except BaseException:
+            connection.abort()
+            raise
+        self.release(connection)
+        return answer
+
     def tick(self) -> None:
         for connection in list(self.idle):
             connection.idle += TICK
@@ -126,13 +147,13 @@ class ConnectionPool:
 
 
 class _Probe:
-    def __init__(self) -> None:
-        self.body = bytearray()
+    def __init__(self, most: int) -> None:
+        self._most, self.body = most, bytearray()
         self.done = asyncio.Event()
 
     def on_data(self, reply: ReplyReader) -> None:
         self.body += reply.take(chunked=False)
-        if reply.is_complete or reply.error or len(self.body) > MAX_PROBE_BYTES:
+        if reply.is_complete or reply.error or len(self.body) > self._most:
             self.done.set()
 
     def on_close(self, *, unread: bool) -> None:
@@ -143,13 +164,18 @@ async def probe(
     connection: UpstreamConnection, host: bytes, path: bytes, lines: bytes | None
 ) -> tuple[int, bytes]:
     """GET `path`, then close the connection. Returns the status and body, or raises `OSError`."""
-    connection.handler = handler = _Probe()
+    start = b"GET %b HTTP/1.1\r\nhost: %b\r\nconnection: close\r\n" % (path, host)
     try:
-        start = b"GET %b HTTP/1.1\r\nhost: %b\r\nconnection: close\r\n" % (path, host)
-        connection.transport.write(start + (lines or b"") + b"\r\n")
-        await handler.done.wait()
+        return await _exchange(connection, start + (lines or b"") + b"\r\n", MAX_PROBE_BYTES)
     finally:
         connection.abort()
+
+
+async def _exchange(connection: UpstreamConnection, request: bytes, most: int) -> tuple[int, bytes]:
+    connection.handler = handler = _Probe(most)
+    connection.reply.expect(False)
+    connection.transport.write(request)
+    await handler.done.wait()
     if not connection.reply.status:
         raise ConnectionError(connection.reply.error or "it hung up")
     return connection.reply.status, bytes(handler.body)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from moorage import listening
 from moorage.formats import entries
-from moorage.gateway.body.prompts import BYTES_PER_TOKEN
+from moorage.gateway.body.block_keys import BYTES_PER_TOKEN
 from moorage.gateway.settings import Settings
 from moorage.model import fields, worker_metadata
 from moorage.model.errors import InvalidInput
@@ -19,7 +19,10 @@ from moorage.routing import Worker
 from moorage.routing.worker import MAX_BLOCKS
 
 MAX_WORKERS = 10_000
-FIELDS = ("url", "name", "device", "models", "cap", "cache_tokens", "key")
+FIELDS = (
+    *("url", "name", "device", "models", "role", "cap", "cache_tokens", "key"),
+    *("events_port", "replay_port"),
+)
 
 _URL = re.compile(r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?/?", re.I | re.A)
 
@@ -33,6 +36,13 @@ class Target:
     key: str | None = dataclasses.field(default=None, repr=False)
     node: str | None = None
     service: str | None = None
+    events_port: int | None = None  # for an engine that does not say where its events are
+    replay_port: int | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """A worker that differs in this is another one, even with the same name."""
+        return self.url, self.node, self.service, self.events_port, self.replay_port
 
 
 def from_flags(settings: Settings) -> list[Target]:
@@ -79,8 +89,15 @@ def _target(entry: object, settings: Settings) -> Target:
         cap=given.get("cap", settings.cap),
         cache_blocks=min(blocks // settings.block_bytes, MAX_BLOCKS),
         ready=settings.health_path is None,
+        role=given.get("role", "both"),
     )
-    return Target(worker, url, optional("key", key, given.get("key")))
+    events_port, replay_port = (
+        optional(name, fields.whole, given.get(name), 1, 65_535) for name in FIELDS[-2:]
+    )
+    if replay_port and not events_port:
+        raise InvalidInput("goes with an events_port", ("replay_port",))
+    worker_key = optional("key", key, given.get("key"))
+    return Target(worker, url, worker_key, events_port=events_port, replay_port=replay_port)
 
 
 def _url(value: object) -> str:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from itertools import count
 from time import monotonic
 
-from moorage.gateway.body import prompts
+from moorage.gateway.body import block_keys, prompts
 from moorage.gateway.http import inference_routes
 from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.http.replies import ReplyReader
@@ -70,6 +70,6 @@ class Meter:
         )
 
     def _estimated(self, known: Tokens) -> Tokens:
-        output = self.usage.events or self.usage.size // prompts.BYTES_PER_TOKEN
+        output = self.usage.events or self.usage.size // block_keys.BYTES_PER_TOKEN
         output *= self._path in inference_routes.GENERATING
         return Tokens(known.prompt or self._estimate, known.cached, max(known.output, output))

@@ -1,0 +1,104 @@
+"""Gets a prompt's tokens from an engine's `/tokenize`, since only the engine knows its chat template."""
+
+import asyncio
+import re
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+
+import msgspec
+from msgspec import Struct
+
+from moorage.gateway.body import block_keys, json_fields, prompts
+from moorage.gateway.body.json_fields import Fields
+from moorage.gateway.http import inference_routes
+from moorage.gateway.http.requests import Request
+from moorage.gateway.upstream.backend import Backend
+
+TIMEOUT_SECONDS = 1  # and as long again for each MiB
+REST_SECONDS = 10  # for a worker that has failed, and for all of them once several in a row have
+FAILURES_IN_A_ROW = 3
+MAX_REPLY = 16 * 2**20
+
+_PASSED_ON = {
+    *("model", "prompt", "messages", "tools", "tool_choice", "documents", "reasoning_effort"),
+    *("chat_template", "chat_template_kwargs", "add_special_tokens"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+# With these, equal tokens are not equal blocks. An engine would also fetch each file twice.
+_NOT_BY_TOKENS = ("cache_salt", "extra_key", "lora_path", "truncate_prompt_tokens", "prompt_embeds")
+_FILE = re.compile(rb'"(?:image_url|image_embeds|audio_url|video_url|input_audio|file)"\s*:')
+
+
+class _Tokenized(Struct):
+    tokens: list[int]
+
+
+_decode_ids = msgspec.json.Decoder(list[int]).decode
+_decode_reply = msgspec.json.Decoder(_Tokenized).decode
+
+
+class Tokenizer:
+    """It asks, in turn, the workers that have been added."""
+
+    def __init__(self) -> None:
+        self.failures = 0
+        self._workers: deque[Backend] = deque()
+        self._resting: dict[Backend | None, float] = {}  # until when. None is all of them
+        self._in_a_row = 0
+
+    def add(self, backend: Backend) -> None:
+        self._workers.append(backend)
+
+    def remove(self, backend: Backend) -> None:
+        self._resting.pop(backend, None)
+        with suppress(ValueError):
+            self._workers.remove(backend)
+
+    async def tokens(self, request: Request, body: bytes, model: str | None) -> bytes | None:
+        """Packed. None if the request has no tokens that say what is cached, or no worker gave them."""
+        if not inference_routes.is_completion(request.method, request.path):
+            return None
+        with suppress(*prompts.UNREADABLE, OverflowError):
+            fields = json_fields.read(body)
+            if any(json_fields.text(fields, name) != b"null" for name in _NOT_BY_TOKENS):
+                return None
+            if (prompt := json_fields.text(fields, "prompt")).startswith(b"["):
+                return block_keys.pack(_decode_ids(prompt))
+            if not _FILE.search(fields.get("messages", b"")) and (backend := self._next(model)):
+                return await self._ask(backend, request, fields)
+        return None
+
+    def _next(self, model: str | None) -> Backend | None:
+        now = monotonic()
+        for _ in range(len(self._workers) if self._resting.get(None, 0) <= now else 0):
+            self._workers.rotate()
+            backend = self._workers[0]
+            models = backend.target.worker.models or backend.listed
+            if (not (model and models) or model in models) and self._resting.get(backend, 0) <= now:
+                return backend
+        return None
+
+    async def _ask(self, backend: Backend, request: Request, fields: Fields) -> bytes | None:
+        body = msgspec.json.encode({k: value for k, value in fields.items() if k in _PASSED_ON})
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS * (1 + len(body) / 2**20)):
+                status, reply = await backend.ask(b"/tokenize", body, MAX_REPLY, request)
+            if 400 <= status < 500:
+                self.failures += 1
+                return None  # most likely the request's fault, which must not cost others theirs
+            tokens = block_keys.pack(_decode_reply(reply).tokens)
+        except (OSError, OverflowError, *prompts.UNREADABLE):
+            self._note_failure(backend)
+            return None
+        self._in_a_row = 0
+        return tokens
+
+    def _note_failure(self, backend: Backend) -> None:
+        self.failures += 1
+        now = monotonic()
+        if backend in self._workers and self._resting.get(backend, 0) <= now:
+            self._resting[backend] = now + REST_SECONDS
+            self._in_a_row += 1
+            if self._in_a_row >= FAILURES_IN_A_ROW:
+                self._resting[None] = now + REST_SECONDS
