@@ -38,9 +38,9 @@ def proxies(python, behind):
 def microseconds(process, port, count, size, stream, clients):
     uvloop.run(proxying.drive(port, proxying.chats(count // 5, size, stream, seed=1), clients))
     requests = proxying.chats(count, size, stream, seed=2)
-    before = sum(process.cpu_times()[:2])
+    before = proxying.cpu_seconds(process)
     uvloop.run(proxying.drive(port, requests, clients))
-    return 1e6 * (sum(process.cpu_times()[:2]) - before) / count
+    return 1e6 * (proxying.cpu_seconds(process) - before) / count
 
 
 def main():

@@ -28,6 +28,9 @@ _USAGE = {"prompt_tokens": 500, "completion_tokens": 60}
 ANSWER = json.dumps({"choices": [{"message": _MESSAGE}], "usage": _USAGE})
 _EVENT = b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": "word " * 20}}]}).encode()
 _ABOUT = json.dumps({"model_path": "m", "served_model_name": "m", "data": [{"id": "m"}]})
+_GAUGES = 'vllm:num_requests_running{engine="0"} 0.0\n' + 600 * (  # as long as vLLM's page
+    'vllm:request_prompt_tokens_bucket{engine="0",le="1000.0",model_name="m"} 0.0\n'
+)
 
 
 def _whole(text):
@@ -53,6 +56,8 @@ class Worker(asyncio.Protocol):
                 b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
             )
             self.send(CHUNKS)
+        elif head.startswith(b"GET /metrics"):
+            self.transport.write(_whole(_GAUGES))
         else:
             self.transport.write(_whole(ANSWER if length else _ABOUT))
 
@@ -123,6 +128,11 @@ async def drive(port, requests, clients):
             transport.close()
 
     await asyncio.gather(*(client() for _ in range(clients)))
+
+
+def cpu_seconds(process):
+    """Of all its threads, from its POSIX clock, since `cpu_times` counts in hundredths."""
+    return time.clock_gettime(~process.pid << 3 | 2)
 
 
 def require_own_network():

@@ -1,4 +1,4 @@
-"""Checks the gateway against two real vLLM engines on CPU. About eight minutes, and 8 GB of memory.
+"""Checks the gateway against two real vLLM engines on CPU. About fifteen minutes, and 8 GB of memory.
 
     unshare -n python benchmarks/real_vllm.py --python VLLM/bin/python --model SmolLM2-135M-Instruct
 
@@ -8,42 +8,42 @@ request's cache is really transferred. `docs/engines.md` says how to install vLL
 
 import argparse
 import json
-import os
 import random
-import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import httpx
 import proxying
-import psutil
+from engine_rig import http, started, wait_for, wait_for_sources
 from prometheus_client.parser import text_string_to_metric_families
 
 BLOCKS, BLOCK_SIZE = 40, 32
-WORDS = (
-    ["the", "of", "a", "to", "in", "is", "it", "you", "that", "he", "was", "for", "on", "are", "with", "as", "his", "they", "be", "at", "one", "have", "this"]
-)
-
-http = httpx.Client(trust_env=False, timeout=120)
-
-
-@contextmanager
-def started(command, log, **variables):
-    with log.open("a") as file:
-        process = psutil.Popen(
-            list(map(str, command)),
-            stdout=file,
-            stderr=subprocess.STDOUT,
-            env=os.environ | variables,
-        )
-    try:
-        yield process
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            for each in [*process.children(recursive=True), process]:
-                each.kill()
+WORDS = [
+    "the",
+    "of",
+    "a",
+    "to",
+    "in",
+    "is",
+    "it",
+    "you",
+    "that",
+    "he",
+    "was",
+    "for",
+    "on",
+    "are",
+    "with",
+    "as",
+    "his",
+    "they",
+    "be",
+    "at",
+    "one",
+    "have",
+    "this",
+]
 
 
 def vllm(python, model, log):
@@ -71,15 +71,6 @@ def vllm(python, model, log):
     return port, started(command, log, VLLM_NIXL_SIDE_CHANNEL_PORT=str(side), **variables)
 
 
-def wait_for(condition, seconds):
-    for _ in range(5 * seconds):
-        with suppress(httpx.TransportError):
-            if condition():
-                return
-        time.sleep(0.2)
-    raise TimeoutError
-
-
 def metric(url, name, **labels):
     samples = (s for f in text_string_to_metric_families(http.get(url).text) for s in f.samples)
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
@@ -90,19 +81,14 @@ def gateway(folder, workers, *flags):
     (port,), path = proxying.free_ports(1), folder / "workers.json"
     path.write_text(json.dumps({"workers": workers}))
     command = proxying.gateway_command(port, "prefix-aware", "--workers-file", path, *flags)
-    url, wanted = f"http://127.0.0.1:{port}", [{"cache": "vllm", "load": "vllm"}] * len(workers)
+    url = f"http://127.0.0.1:{port}"
     with started([*command, "--cache-events"], folder / "gateway.log"):
-        wait_for(
-            lambda: (
-                [w["sources"] for w in http.get(f"{url}/-/workers").json()["workers"]] == wanted
-            ),
-            30,
-        )
+        wait_for_sources(url, "cache", "load")
         yield url
 
 
 def chat(topic, length):
-    text = " ".join(random.Random(topic).choices(WORDS, k=length))
+    text = " ".join(random.Random(topic).choices(WORDS.split(), k=length))
     messages = [{"role": "system", "content": text[:80]}, {"role": "user", "content": text}]
     return {"model": "m", "messages": messages, "max_tokens": 4, "temperature": 0}
 

@@ -39,8 +39,7 @@ def cost(policy):
     routers = [
         Router([Worker(str(i), cap=8) for i in range(n)], policy=policy) for n in (10, 1_000)
     ]
-    count = 500 if policy in ("device-aware", "prefix-aware") else 20_000
-    rounds = [[microseconds(each, count) for each in routers] for _ in range(15)]
+    rounds = [[microseconds(each) for each in routers] for _ in range(15)]
     few, many = map(median, zip(*rounds, strict=True))
     print(f"| {policy} | {few:.1f} | {many:.1f} | {many / few:.2f} |")
 
@@ -66,7 +65,7 @@ def main():
     hits("Mooncake", read_requests(parser.parse_args().trace, 512))
     for name, requests in traffic.traces():
         hits(name, requests)
-    for policy in ("round-robin", "random", "p2c", "least-loaded", "prefix-aware"):
+    for policy in ("round-robin", "random", "p2c", "least-loaded", "device-aware", "prefix-aware"):
         cost(policy)
     index()
 

@@ -1,5 +1,6 @@
 """Each parser that we wrote, with inputs to start from. It may refuse bytes only in its own words."""
 
+import json
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +13,15 @@ from moorage.formats import read_fleet, read_workloads, wire
 from moorage.formats.slurm import hostlists, slurm_nodes
 from moorage.formats.text import disk
 from moorage.formats.text.document import FileWarning
-from moorage.gateway.body import prompts
-from moorage.gateway.http.replies import ReplyReader
+from moorage.gateway.body import json_fields, prompts
+from moorage.gateway.engines import loads, sglang, vllm
+from moorage.gateway.engines.dialect import NoEvents
+from moorage.gateway.http.replies import ReplyReader, is_one_chunk
 from moorage.gateway.http.requests import Request, RequestReader
 from moorage.gateway.keys import rewriting
 from moorage.gateway.usage.reply_usage import ReplyUsage
 from moorage.model import life, quantities, selectors
+from tests.gateway import test_cache_view as caches
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TARGETS = {}
@@ -139,7 +143,7 @@ def request(data):
         (r.target, r.body) for r in whole
     ]
     for each in whole:
-        (again,) = _requests(each.encode(b"worker", b"client", None))
+        (again,) = _requests(each.head(b"worker", b"client", None) + each.body)
         assert (again.method, again.target, again.body) == (each.method, each.target, each.body)
 
 
@@ -192,3 +196,69 @@ def usage(data):
     assert sent.body == data or "kv_transfer_params" not in msgspec.json.decode(
         sent.body, type=dict[str, msgspec.Raw]
     )
+
+
+@target(b"2\r\nhi\r\n|3\r\nabc\r\n|8\r\n|3\r\nabc\r\n|\r\n|1\r\na\r\n1|1\r\nb\r\n|0\r\n\r\n")
+def chunks(data):
+    """A read that is passed on as one chunk is what the parser would have made of it."""
+    head = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+    reader = ReplyReader()
+    for part in (head, *data.split(b"|")):
+        if reader.is_complete or reader.error:
+            return
+        would_pass = reader.is_between_chunks and is_one_chunk(part)
+        reader.feed(part)
+        framed = reader.take(chunked=True)
+        assert not would_pass or (framed == part and reader.is_between_chunks)
+
+
+@target(b'{"model": "a", "n": 1}', b'{"tools":[{"a":1,"model":"b"}],"model":"a","stream":true}')
+def model(data):
+    with suppress(*prompts.UNREADABLE):
+        quick = prompts.model_at_either_end(data)
+        assert not quick or ("model", quick) in json.loads(data, object_pairs_hook=list)
+
+
+@target(
+    msgspec.msgpack.encode([1.5, [caches.stored([1, 2], range(32)), caches.removed([2])], 0]),
+    msgspec.msgpack.encode([1.5, [caches.stored([3], range(16, 32), 9), caches.removed([9])]]),
+    msgspec.msgpack.encode([1, [["BlockStored", [b"a"], None, [1], 1, 0, "GPU", "l", [["l"]], 0]]]),
+)
+def cache_events(data):
+    """Whatever a batch has, it counts as one, and leaves the router with just the blocks' keys."""
+    for dialect in (vllm.DIALECT, sglang.DIALECT):
+        own = caches.Followed(dialect)
+        own.view.sent(caches.prompt(range(64)), 0, 0)
+        for number in range(2):
+            own.view.receive(number, data)
+            assert own.view.next == number + 1
+            assert own.router.worker("w").indexed_blocks == len(set(own.view._tree.keys()))
+
+
+@target(
+    b'vllm:num_requests_running{engine="0"} 1e2\nvllm:kv_cache_usage_perc 0.5\n',
+    b"llamacpp:requests_processing 1\nllamacpp:tokens_predicted_total 5\n",
+)
+def gauges(data):
+    with suppress(ValueError):
+        assert loads.read_page(data)[1].running >= 0
+
+
+@target(b'{"0":{"endpoint":"tcp://*:1"}}', b'{"kv_events":{"endpoint_port_base":1,"dp_size":1}}')
+def event_ports(data):
+    for dialect in (vllm.DIALECT, sglang.DIALECT):
+        with suppress(NoEvents, msgspec.DecodeError, UnicodeError, RecursionError):
+            assert isinstance(dialect.events.ports(data).live, int)
+
+
+@target(b'{"prompt":[1],"n":1,"kv_transfer_params":{"remote_block_ids":[[1]]}}')
+def handoff(data):
+    try:
+        fields = json_fields.read(data)
+    except prompts.UNREADABLE:
+        return
+    vllm.can_hand_off(fields)
+    assert json_fields.text(json_fields.read(vllm.prefill_body(fields)), "max_tokens") == b"1"
+    with suppress(*prompts.UNREADABLE):
+        body = vllm.decode_body(fields, data)
+        assert body is None or json_fields.inner(json_fields.read(body), "kv_transfer_params")

@@ -77,7 +77,7 @@ def test_pipelined_requests_cut_at_every_byte(messages):
         for lines, upgrade, how, parts in messages
     )
     for parts in cuts(data):
-        sent = [each.encode(b"worker", b"peer", None) for each in read_requests(parts)]
+        sent = [each.head(b"worker", b"peer", None) + each.body for each in read_requests(parts)]
         assert [parsed(h11.SERVER, each) for each in sent] == [
             (b"/p?q", lines, b"".join(body)) for lines, _, _, body in messages
         ]
@@ -123,7 +123,10 @@ def test_whatever_is_sent_on_of_a_damaged_request_is_one_request(at, removed, ad
     for each in read_requests([data[:at] + added + data[at + removed :]]):
         if isinstance(each, Request):
             with suppress(h11.RemoteProtocolError):  # it is stricter about the bytes of a target
-                assert parsed(h11.SERVER, each.encode(b"worker", b"peer", None))[2] == each.body
+                assert (
+                    parsed(h11.SERVER, each.head(b"worker", b"peer", None) + each.body)[2]
+                    == each.body
+                )
 
 
 CHUNKED = "transfer-encoding: chunked\r\n"

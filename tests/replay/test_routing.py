@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.test_docs import ROOT
+
 
 def line(timestamp, blocks, tokens=None):
     tokens = 512 * len(blocks) if tokens is None else tokens
@@ -51,3 +53,27 @@ def test_a_failing_worker_is_ejected_under_every_policy(moorage, file):
     most = json.loads(moorage("replay", "routing", trace, "--failing", 7, "--json").out)
     assert all(outcome["failed"] > 0 for outcome in most["policies"])
     assert moorage("replay", "routing", trace, "--failing", 8).status == 2
+
+
+def replayed(moorage, *flags):
+    trace = ROOT / "examples/chats.jsonl"
+    flags = "--workers", 4, "--policy", "prefix-aware", "--json", *flags
+    return json.loads(moorage("replay", "routing", trace, *flags).out)["policies"][0]
+
+
+def test_with_cache_events_four_gateways_hit_as_one_does(moorage):
+    several = "--gateways", 4, "--restart"
+    one, estimating, following = (
+        replayed(moorage, *flags)["hit_rate"]
+        for flags in ((), several, (*several, "--cache-events"))
+    )
+    assert estimating < 0.8 * one
+    assert following > 0.98 * one
+
+
+def test_slow_workers_get_less_and_long_prompts_are_split(moorage, file):
+    trace = file("t.jsonl", "".join(line(400 * n, [2 * n, 2 * n + 1]) for n in range(200)))
+    flags = "--workers", 2, "--slow", 1, "--policy", "least-loaded", "--json"
+    (result,) = json.loads(moorage("replay", "routing", trace, *flags).out)["policies"]
+    assert result["busiest"] > 1.9
+    assert 0 == replayed(moorage)["split"] < replayed(moorage, "--prefillers", 2)["split"] < 100

@@ -1,8 +1,11 @@
-"""Bounds the bytes that large requests hold together, by no longer reading from their clients."""
+"""Bounds the memory and the time that large requests take, by pausing their clients."""
 
+import asyncio
+from collections import deque
 from typing import Protocol
 
 SMALL = 16 * 2**10  # bytes of a request that is not counted
+LARGE = 256 * 2**10  # past this, a sender takes turns
 
 
 class Sender(Protocol):
@@ -13,6 +16,9 @@ class BodyMemory:
     """It counts what has arrived and not what is announced, so a slow sender holds up nobody.
 
     If bodies that are not yet whole have filled it, the oldest is read on: none could be freed otherwise.
+
+    A large sender is paused after each read, and one is resumed in each turn of the event loop. So many
+    bodies are never read and routed in one turn, while every stream waits.
     """
 
     def __init__(self, limit: int) -> None:
@@ -20,6 +26,7 @@ class BodyMemory:
         self.held: dict[Sender, int] = {}
         self.paused: set[Sender] = set()
         self._partial: dict[Sender, None] = {}  # oldest first
+        self._in_line: deque[Sender] = deque()
 
     def take(self, sender: Sender, size: int, *, is_whole: bool) -> bool:
         """False if the sender must stop reading, until its `read_on`."""
@@ -29,10 +36,23 @@ class BodyMemory:
             self._partial.pop(sender, None)
             return True
         self._partial[sender] = None
-        if self.total <= self._limit or sender is self._exempt():
+        if self.total > self._limit and sender is not self._exempt():
+            self.paused.add(sender)
+        elif self.held[sender] > LARGE:
+            self._wait_for_turn(sender)
+        else:
             return True
-        self.paused.add(sender)
         return False
+
+    def _wait_for_turn(self, sender: Sender) -> None:
+        if not self._in_line:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        self._in_line.append(sender)
+
+    def _next_turn(self) -> None:
+        self._in_line.popleft().read_on()
+        if self._in_line:
+            asyncio.get_running_loop().call_soon(self._next_turn)
 
     def free(self, sender: Sender) -> None:
         self.total -= self.held.pop(sender, 0)
@@ -41,7 +61,7 @@ class BodyMemory:
         resumed = self.paused if self.total <= self._limit else {self._exempt()}
         for other in self.paused.intersection(resumed):
             self.paused.remove(other)
-            other.read_on()
+            self._wait_for_turn(other)
 
     def _exempt(self) -> Sender | None:
         return next(iter(self._partial), None) if len(self._partial) == len(self.held) else None

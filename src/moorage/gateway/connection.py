@@ -37,7 +37,7 @@ class ClientConnection(asyncio.Protocol):
         self._is_busy = self._is_processing = self._is_closing = self._has_served = False
         self._pipelined = self._unsent = 0
         self._received = 0  # bytes since its last body was freed
-        self._idle_for = 0.0
+        self._idle_for = self._paused_for = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -85,7 +85,7 @@ class ClientConnection(asyncio.Protocol):
             self._proxy.bodies.free(self)
 
     def read_on(self) -> None:
-        self._idle_for = 0
+        self._paused_for = 0
         if not self._transport.is_closing():
             self._transport.resume_reading()
 
@@ -256,7 +256,8 @@ class ClientConnection(asyncio.Protocol):
             if idle_for >= LINGER_SECONDS:
                 self._transport.abort()
         elif self in self._proxy.bodies.paused:
-            if idle_for >= settings.queue_timeout:
+            self._idle_for, self._paused_for = 0, self._paused_for + TICK
+            if self._paused_for > settings.queue_timeout:
                 self._reject(local_replies.error(503, "overloaded", "the gateway's memory is full"))
         elif self._reader.is_partial or not self._has_served:
             if idle_for >= settings.client_timeout:

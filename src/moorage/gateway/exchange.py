@@ -77,7 +77,7 @@ class Exchange:
     def start(self) -> None:
         proxy, request, route = self._proxy, self._request, self._route
         if (key := request.key) or proxy.usage_log:
-            self._meter = Meter(request, route.model)
+            self._meter = Meter(request, route.model, self.arrived)
             if key and (
                 refusal := admission.admit(request, key, proxy.recent_use[key.name], self._meter)
             ):
@@ -199,6 +199,7 @@ class Exchange:
         ):
             self._retry(attempt, retries.status_failure(reply.status))
             return None
+        usage = self._meter and self._meter.begin_reply(reply)
         request.body = attempt.request.body = b""  # no retry can follow, so free the memory
         self._route.forget_prompt()
         client.free_body()
@@ -209,14 +210,14 @@ class Exchange:
         lines += headers.TO_WEBSOCKET if reply.status == 101 else client.connection_header(request)
         if outcome == "error" and self._retries.may_do_harm:
             lines += retries.DO_NOT_RETRY
-        inspect = None
-        if self._is_stored_response and reply.status == 200:
-            inspect = self._proxy.stored_responses.id_scanner(attempt.backend.name, request)
-        relay = None
         if self._meter is not None:
             lines += self._meter.header()
-            relay = self._meter.relay
-        return Sink(client.write, reply.head(lines, is_chunked), is_chunked, inspect, relay)
+        sink = Sink(client.write, reply.head(lines, is_chunked), is_chunked)
+        if self._is_stored_response and reply.status == 200:
+            sink.inspect = self._proxy.stored_responses.id_scanner(attempt.backend.name, request)
+        if usage and self._meter:
+            sink.relay, sink.may_pass = self._meter.relay, usage.may_pass
+        return sink
 
     def on_complete(self, attempt: Attempt, outcome: RequestOutcome) -> None:
         attempt.permit.release(outcome)
@@ -338,9 +339,9 @@ class Exchange:
         """Every ending passes here."""
         proxy = self._proxy
         if self._meter is not None:
-            record = self._meter.finish(status, end)
+            self._meter.finish(status, end)
             if proxy.usage_log:
-                proxy.usage_log.add(record)
+                proxy.usage_log.add(self._meter)
         if proxy.queue.lane_of:
             proxy.queue.remove(self)
             proxy.queue.dispatch()

@@ -43,8 +43,10 @@ class Route:
                 self.model, self.untokenized = prompts.model(body), body
             else:
                 self.model, self._blocks = prompts.model_and_blocks(body, settings.block_bytes)
-        elif (backends.have_models or request.key or proxy.usage_log) and not self.model:
-            self.model = prompts.model(body)
+        elif backends.have_models or request.key:
+            self.model = self.model or prompts.model(body)
+        elif proxy.usage_log:
+            self.model = self.model or prompts.model_at_either_end(body) or prompts.model(body)
         if not body and request.target.startswith(_ONE_MODEL):
             self.model = unquote(request.path.removeprefix(_ONE_MODEL))
         elif request.is_websocket:

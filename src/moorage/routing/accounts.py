@@ -47,7 +47,9 @@ class WorkerAccount:
         "ready",
         "requests",
         "slowness",
+        "unanswered",
         "unreachable",
+        "wait_weight",
         "work",
         "worker",
     )
@@ -66,6 +68,7 @@ class WorkerAccount:
 
         self.in_flight = self.occupancy = 0
         self.others = self.others_waiting = 0  # requests that came by other routers
+        self.unanswered = self.wait_weight = 0  # see `load_reports.py`
         self.slowness: float = 1
         self.load: float = 0
         self.queued = 0  # uncached blocks that await their first byte
@@ -119,7 +122,8 @@ class WorkerAccount:
 
     def update_load(self) -> None:
         """The load is the occupancy, until the worker reports. One more request counts as slow too."""
-        self.load = (self.occupancy + self.others + 1) * self.slowness - 1
+        waiting = self.wait_weight * (self.unanswered + self.others_waiting)
+        self.load = (self.occupancy + self.others + waiting + 1) * self.slowness - 1
         for index in self.load_indexes:
             index.put(self, self.load if self.is_available else None)
 

@@ -2,6 +2,9 @@
 
 A worker's `slowness` is its time for a token over the median of its peers' times. Its load is
 multiplied by that, so a worker that is three times slower is given a third of the open requests.
+
+An engine decodes many requests together, and computes prompts one after another. So on a worker that
+reports, a request that still awaits its first byte counts for `WAIT_WEIGHT` more.
 """
 
 import math
@@ -12,6 +15,7 @@ from statistics import median_low
 from moorage.routing.accounts import WorkerAccount
 from moorage.routing.worker import LoadReport
 
+WAIT_WEIGHT = 4
 KEPT = 0.8  # of the tokens and seconds so far, at each report that has new ones
 FORGET_SECONDS = 120  # with no token. Or a worker that was slow once would never be tried again
 ALIKE = 1.3  # times the median or less. Alike workers differ this much by what they are given
@@ -41,7 +45,10 @@ class _Pace:
 
 
 class LoadReports:
-    def __init__(self) -> None:
+    """`weighs_waiting` is False for a policy that has its own account of prompts that wait."""
+
+    def __init__(self, *, weighs_waiting: bool) -> None:
+        self._wait_weight = WAIT_WEIGHT if weighs_waiting else 0
         self._paces: dict[WorkerAccount, _Pace] = {}
         self._since_compared = 0
 
@@ -52,6 +59,7 @@ class LoadReports:
         others = max(int(report.running + report.waiting) - account.in_flight, 0)
         account.others = (account.others + others + (others > account.others)) // 2
         account.others_waiting = min(account.others, int(report.waiting))
+        account.wait_weight = self._wait_weight
         self._set_slowness(account, pace)
         self._since_compared += 1
         if self._since_compared >= len(self._paces):
@@ -60,7 +68,7 @@ class LoadReports:
 
     def forget(self, account: WorkerAccount) -> None:
         self._paces.pop(account, None)
-        account.others = account.others_waiting = 0
+        account.others = account.others_waiting = account.wait_weight = 0
         account.slowness = 1
         account.update_load()
 

@@ -62,6 +62,7 @@ class Permit:
         "_failures",
         "_fork",
         "_ignores_failures",
+        "_is_unanswered",
         "_occupies",
         "_queued",
         "_shared",
@@ -77,6 +78,8 @@ class Permit:
         slot.in_flight += 1
         slot.occupancy += occupies
         slot.queued += queued
+        self._is_unanswered = occupies and slot.wait_weight > 0
+        slot.unanswered += self._is_unanswered
         slot.update_load()
         if slot.in_flight >= slot.cap:
             slot.update_availability()
@@ -95,11 +98,14 @@ class Permit:
         """Say that the first byte has come, so the prompt no longer counts as queued."""
         if self.prefill is not None:
             self.prefill.release()
-        if self._queued:
+        if self._queued or self._is_unanswered:
             with self._shared.lock:
-                if self._account is not None:
-                    self._account.queued -= self._queued
-                self._queued = 0
+                if (account := self._account) is not None:
+                    account.queued -= self._queued
+                    if self._is_unanswered:
+                        account.unanswered -= 1
+                        account.update_load()
+                self._queued, self._is_unanswered = 0, False
 
     def claim_retry(self) -> bool:
         """Whether the retry budget allows another try. Ask before releasing a request that failed.
@@ -131,6 +137,7 @@ class Permit:
             account.in_flight -= 1
             account.occupancy -= self._occupies
             account.queued -= self._queued
+            account.unanswered -= self._is_unanswered
             if self._fork is not None and (others := account.open_forks.pop(self._fork) - 1):
                 account.open_forks[self._fork] = others
             if self._claim is not None:

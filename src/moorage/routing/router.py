@@ -55,7 +55,7 @@ class Router:
         self._by_load = (
             None if policy == "prefix-aware" else ByLoad(policy, sample, ratio, self._shortlists)
         )
-        self._reports = LoadReports()
+        self._reports = LoadReports(weighs_waiting=self._by_load is not None)
         self._subsets: ModelSubsets | None = None  # of the workers that answer requests
         self._prefillers = ModelSubsets([])
         self._sticky: OrderedDict[Hashable, str] = OrderedDict()

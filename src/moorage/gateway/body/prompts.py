@@ -1,6 +1,7 @@
 """What routing reads from a request's body."""
 
 import json
+import re
 from collections.abc import Callable
 from itertools import islice
 from typing import Any, TypeVar
@@ -20,6 +21,11 @@ T = TypeVar("T")
 UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
+_MODEL = rb'"model": ?"([ !#-\[\]-~]{1,200})"'
+_MODEL_FIRST = re.compile(rb"\{" + _MODEL)
+_MODEL_LAST = re.compile(rb", ?" + _MODEL + rb'(?:, ?"\w+": ?[\w.]+)*\}\Z')
+
+
 class _Named(Struct):
     model: Any = None
 
@@ -33,6 +39,12 @@ def model(body: bytes) -> str | None:
         return _name(read_json(_decode_named, body).model)
     except UNREADABLE:
         return _name(forms.field(body, "model"))
+
+
+def model_at_either_end(body: bytes) -> str | None:
+    """Where SDKs put it, so a long prompt need not be read. A body that names two may mislead it."""
+    found = _MODEL_FIRST.match(body) or _MODEL_LAST.search(body, max(len(body) - 256, 0))
+    return found[1].decode() if found else None
 
 
 def model_and_blocks(body: bytes, size: int) -> tuple[str | None, list[int]]:

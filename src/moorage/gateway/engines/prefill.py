@@ -76,7 +76,7 @@ class Prefill:
 
     def on_head(self, attempt: Attempt, reply: ReplyReader) -> Sink | None:
         if reply.status == 200:
-            return Sink(self._keep, b"", False, None, None)
+            return Sink(self._keep, b"", is_chunked=False)
         if reply.status in retries.OUTCOMES:
             self.on_failure(attempt, retries.status_failure(reply.status))
         else:

@@ -91,13 +91,13 @@ class _Reader:
         view = self._view
         await self._replay()
         while True:
+            self._changed()
             if not await self._live.poll(1_000 * IDLE_SECONDS):
                 await self._replay()
             elif batch := _batch(await self._live.recv_multipart()):
                 if batch[0] > view.next:
                     await self._replay()
                 view.receive(*batch)
-            self._changed()
             await asyncio.sleep(0)  # requests go on while events pour in
 
     async def _replay(self) -> None:

@@ -11,6 +11,15 @@ MAX_HEADER = 128 * 1_024
 Framing = Literal["length", "chunks", "closing"]
 
 
+_SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(1, 2_048)}
+
+
+def is_one_chunk(data: bytes) -> bool:
+    """Most reads of a stream are just that, and need not be parsed and framed again."""
+    line = _SIZE_LINES.get(len(data))
+    return line is not None and data.startswith(line) and data.endswith(b"\r\n")
+
+
 class _Stop(Exception):
     pass
 
@@ -27,7 +36,7 @@ class ReplyReader(headers.HeaderParser):
     def __init__(self) -> None:
         super().__init__()
         self.parts: list[bytes] = []
-        self.on_body = self.parts.append  # httptools then makes no call into Python for a chunk
+        self.on_body = self.parts.append
         self._parser = httptools.HttpResponseParser(self)
         self.framing: Framing = "length"
         self._head = self._reason = b""
@@ -39,7 +48,7 @@ class ReplyReader(headers.HeaderParser):
         `may_switch` allows a 101 to WebSocket. All that follows is then the body.
         """
         self.status = 0
-        self.is_complete = self.is_reusable = self.has_started = False
+        self.is_complete = self.is_reusable = self.has_started = self.is_between_chunks = False
         self.error: str | None = None
         self._bodyless, self._may_switch = bodyless, may_switch
         self._overhead = 0
@@ -56,6 +65,8 @@ class ReplyReader(headers.HeaderParser):
                 self.parts.append(data[error.args[0] :])
             elif not self.is_complete:
                 self.error = self.error or f"sent a reply that is not valid HTTP: {error}"
+        if self.is_between_chunks and (self.is_complete or not data.endswith(b"\r\n")):
+            self.is_between_chunks = False  # part of the next size line has come
         if self.parts:
             self._overhead = 0
         else:
@@ -121,6 +132,12 @@ class ReplyReader(headers.HeaderParser):
                 raise _Stop
         else:
             self.framing = "length" if length is not None else "chunks" if coding else "closing"
+
+    def on_chunk_header(self) -> None:
+        self.is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self.is_between_chunks = True
 
     def on_message_complete(self) -> None:
         if self.status > 101:

@@ -56,13 +56,13 @@ class Request(Struct, gc=False):
                 lines += b"%b: %b\r\n" % (name, self.consumed[name])
         return lines
 
-    def encode(self, host: bytes, forwarded_for: bytes, credentials: bytes | None) -> bytes:
-        """The bytes to send to a worker. With no `credentials` given, the client's are passed on."""
+    def head(self, host: bytes, forwarded_for: bytes, credentials: bytes | None) -> bytes:
+        """For a worker. With no `credentials` given, the client's are passed on."""
         consumed = self.consumed
         if self.is_anonymous:
             credentials = b""
         has_body = b"content-length" in consumed or b"transfer-encoding" in consumed
-        return b"%b %b HTTP/1.1\r\nhost: %b\r\n%b%bx-forwarded-for: %b\r\n%b\r\n%b" % (
+        return b"%b %b HTTP/1.1\r\nhost: %b\r\n%b%bx-forwarded-for: %b\r\n%b\r\n" % (
             self.method,
             self.target,
             host,
@@ -70,7 +70,6 @@ class Request(Struct, gc=False):
             self.credentials() if credentials is None else credentials,
             forwarded_for,
             b"content-length: %d\r\n" % len(self.body) if has_body else b"",
-            self.body,
         )
 
 
@@ -110,12 +109,12 @@ class RequestReader(headers.HeaderParser):
         self._parser = httptools.HttpRequestParser(self)
         self.target = b""  # of the latest request, as far as it has come
         self._request: Request | None = None
-        self._body = bytearray()
+        self._body: bytes | bytearray = b""
         self._overhead = 0  # bytes since the last complete head or piece of body
         self._without_upgrade = b""
 
     def drop_body(self) -> None:
-        self._body = bytearray()
+        self._body = b""
 
     def feed(self, data: bytes) -> None:
         self._overhead += len(data)
@@ -206,6 +205,8 @@ class RequestReader(headers.HeaderParser):
             self.expects_continue = True
 
     def on_body(self, part: bytes) -> None:
+        if self._body and isinstance(self._body, bytes):  # a body in one part is never copied
+            self._body = bytearray(self._body)
         self._body += part
         self._overhead = 0
         if len(self._body) > self._max_body:
@@ -214,8 +215,7 @@ class RequestReader(headers.HeaderParser):
     def on_message_complete(self) -> None:
         request, self._request = self._request, None
         if request is not None:
-            request.body = bytes(self._body)
-            self._body.clear()
+            request.body, self._body = bytes(self._body), b""
             self.ready.append(request)
             self.is_partial = self.expects_continue = False
             self._overhead = 0

@@ -19,7 +19,7 @@ def admit(request: Request, key: NamedKey, use: RecentUse, meter: Meter) -> Loca
     request.lines = headers.without_accept_encoding(request.lines)
     if is_inference and not (b"/audio/" in request.path and forms.boundary(request.body)):
         try:
-            meter.usage.removes_chunk = rewriting.rewrite(request, key.name)
+            meter.removes_chunk = rewriting.rewrite(request, key.name)
         except prompts.UNREADABLE as error:
             return local_replies.not_json(error)
     over = meter.count_against(key, use)

@@ -24,6 +24,8 @@ from moorage.gateway.upstream.retries import Failure
 from moorage.routing import Permit
 from moorage.routing.permit import RequestOutcome
 
+COPIED_BODY = 16 * 2**10  # bytes. Less is quicker to copy than to write as a second buffer
+
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _SILENT = "was silent for too long"
 
@@ -32,13 +34,15 @@ class Sink(Struct, gc=False):
     """Where a reply goes. `head` is written together with the first part of the body.
 
     `inspect` is shown each part of the body until it returns True. `relay` may change the parts.
+    `may_pass` is shown each chunk that could go on as it is, and may leave it to `relay` instead.
     """
 
     write: Callable[[bytes], None]
     head: bytes
     is_chunked: bool
-    inspect: Callable[[bytes], bool] | None
-    relay: Callable[[ReplyReader], None] | None
+    inspect: Callable[[bytes], bool] | None = None
+    relay: Callable[[ReplyReader], None] | None = None
+    may_pass: Callable[[bytes], bool] | None = None
 
 
 class AttemptListener(Protocol):
@@ -120,9 +124,11 @@ class Attempt:
         self._idle_for, self._sent_at = 0, monotonic()
         self.sends += 1
         connection.reply.expect(request.method == b"HEAD", request.is_websocket)
-        connection.transport.write(
-            request.encode(backend.host, self._forwarded_for, backend.credentials)
-        )
+        head = request.head(backend.host, self._forwarded_for, backend.credentials)
+        if len(request.body) < COPIED_BODY:
+            connection.transport.write(head + request.body)
+        else:
+            connection.transport.writelines((head, request.body))
 
     def pass_on(self, data: bytes) -> None:
         """What the client sends on a WebSocket."""
@@ -133,6 +139,16 @@ class Attempt:
         return self._connection.transport.get_write_buffer_size() if self._connection else 0
 
     # Receiving
+
+    def on_chunk(self, chunk: bytes) -> bool:
+        sink = self._sink
+        if not (self.has_body and sink and sink.is_chunked and sink.inspect is None):
+            return False
+        if sink.may_pass is not None and not sink.may_pass(chunk):
+            return False
+        self._idle_for = 0
+        sink.write(chunk)
+        return True
 
     def on_data(self, reply: ReplyReader) -> None:
         sink, head = self._sink, b""

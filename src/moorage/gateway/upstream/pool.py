@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Protocol, cast
 
 from moorage.gateway.http import sockets
-from moorage.gateway.http.replies import ReplyReader
+from moorage.gateway.http.replies import ReplyReader, is_one_chunk
 from moorage.gateway.settings import TICK
 
 IDLE_SECONDS = 4  # uvicorn, Node and llama.cpp close theirs after 5
@@ -15,6 +15,9 @@ MAX_PROBE_BYTES = 2**20
 
 class ReplyHandler(Protocol):
     def on_data(self, reply: ReplyReader) -> None: ...
+
+    def on_chunk(self, chunk: bytes) -> bool:
+        """Offered one whole chunk, with its framing. Unless True, it is parsed for `on_data`."""
 
     def on_close(self, *, unread: bool) -> None:
         """The connection closed early. `unread` if the worker cannot have read the request."""
@@ -38,11 +41,12 @@ class UpstreamConnection(asyncio.Protocol):
         sockets.enable_keepalive(transport)
 
     def data_received(self, data: bytes) -> None:
-        if self.handler is None:
+        handler, reply = self.handler, self.reply
+        if handler is None:
             self.abort()
-        else:
-            self.reply.feed(data)
-            self.handler.on_data(self.reply)
+        elif not (reply.is_between_chunks and is_one_chunk(data) and handler.on_chunk(data)):
+            reply.feed(data)
+            handler.on_data(reply)
 
     def eof_received(self) -> None:
         self.reply.closed()
@@ -155,6 +159,9 @@ class _Probe:
         self.body += reply.take(chunked=False)
         if reply.is_complete or reply.error or len(self.body) > self._most:
             self.done.set()
+
+    def on_chunk(self, chunk: bytes) -> bool:
+        return False
 
     def on_close(self, *, unread: bool) -> None:
         self.done.set()

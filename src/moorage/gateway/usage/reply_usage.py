@@ -75,14 +75,21 @@ class _Reply(Struct):
 _decode = msgspec.json.Decoder(_Reply).decode
 
 
+def of_whole(reply: bytes) -> Tokens:
+    try:
+        return _decode(reply).tokens()
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return Tokens()
+
+
 class ReplyUsage:
     """`events` and `size` are for an estimate. `removes_chunk` leaves out an event of usage alone."""
 
     __slots__ = ("_by_choice", "_held", "_is_stream", "events", "removes_chunk", "size")
 
-    def __init__(self) -> None:
+    def __init__(self, *, removes_chunk: bool = False) -> None:
         self.events = self.size = 0
-        self.removes_chunk = self._is_stream = False
+        self.removes_chunk, self._is_stream = removes_chunk, False
         self._held = bytearray()
         self._by_choice: dict[int | None, Tokens] = {}
 
@@ -90,6 +97,14 @@ class ReplyUsage:
         """The usage of the whole request, or else the sum of its choices'."""
         own = self._by_choice
         return own.get(None) or Tokens(*map(sum, zip(*own.values(), strict=True)))
+
+    def may_pass(self, chunk: bytes) -> bool:
+        """Whether a chunk, with its HTTP framing, is whole events with no usage. It is then counted."""
+        if self._held or not (self._is_stream and chunk.endswith(b"\n\r\n")) or b"tokens" in chunk:
+            return False
+        events = chunk.count(b"data:")
+        self.events += events
+        return events > 0
 
     def relay(self, part: bytes, *, is_last: bool) -> bytes:
         """Returns what to pass on. A line that may be removed is kept back until it is whole."""

@@ -1,18 +1,16 @@
-"""What reads an engine's bytes, against a model of its cache and against garbage."""
+"""A worker's cache events, from their bytes to the router's hits."""
 
 import random
-from contextlib import suppress
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.gateway.body import block_keys, json_fields, prompts
-from moorage.gateway.engines import block_tree, loads, sglang, vllm
+from moorage.gateway.body import block_keys, prompts
+from moorage.gateway.engines import block_tree, sglang, vllm
 from moorage.gateway.engines.block_tree import Prompt
 from moorage.gateway.engines.cache_view import CacheView
-from moorage.gateway.engines.dialect import NoEvents
 from moorage.routing import Router, Worker
 
 
@@ -188,47 +186,3 @@ def test_any_events_leave_the_router_with_just_the_trees_keys(events):
     for event in events:
         own.publish(event)
         assert own.router.worker("w").indexed_blocks == len(set(own.view._tree.keys()))
-
-
-def mutations(sample):
-    edits = st.lists(st.tuples(st.integers(0, len(sample)), st.binary(max_size=3)), max_size=4)
-
-    def apply(edits):
-        data = sample
-        for at, new in edits:
-            data = data[:at] + new + data[at + 1 :]
-        return data
-
-    return edits.map(apply)
-
-
-@given(mutations(msgspec.msgpack.encode([1.5, [stored([1, 2], range(32)), removed([2])], 0])))
-def test_any_payload_counts_as_one_batch(payload):
-    own = Followed()
-    own.view.receive(0, payload)
-    assert own.view.next == 1
-
-
-@given(mutations(b'vllm:num_requests_running{engine="0"} 1e2\nvllm:kv_cache_usage_perc 0.5\n'))
-def test_any_page_gives_a_report_or_a_reason(page):
-    with suppress(ValueError):
-        assert loads.read_page(page)[1].running >= 0
-
-
-@given(
-    mutations(b'{"0":{"endpoint":"tcp://*:1"},"kv_events":{"endpoint":"","endpoint_port_base":1}}')
-)
-def test_any_discovery_gives_ports_or_a_reason(reply):
-    for dialect in (vllm.DIALECT, sglang.DIALECT):
-        with suppress(NoEvents, msgspec.DecodeError, UnicodeError):
-            assert isinstance(dialect.events.ports(reply).live, int)
-
-
-@given(mutations(b'{"prompt":[1],"n":1,"kv_transfer_params":{"remote_block_ids":[[1]]}}'))
-def test_any_handoff_gives_json_or_a_reason(text):
-    with suppress(*prompts.UNREADABLE):
-        fields = json_fields.read(text)
-        vllm.can_hand_off(fields)
-        assert json_fields.read(vllm.prefill_body(fields))["max_tokens"] == msgspec.Raw(b"1")
-        if body := vllm.decode_body(fields, text):
-            assert "kv_transfer_params" in json_fields.read(body)
