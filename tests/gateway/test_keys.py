@@ -3,6 +3,7 @@
 import gzip
 import json
 import secrets
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -249,7 +250,7 @@ def test_records_outlast_a_file_that_cannot_be_written_and_a_line_that_was_cut(s
     path.write_bytes(started.usage_log.read_bytes() + b'{"time"')
     log = records.UsageLog(path)
     path.parent.rename(tmp_path / "away")
-    log.add(record), log.flush()
+    log.add(SimpleNamespace(record=lambda _: record)), log.flush()
     (tmp_path / "away").rename(path.parent)
     log.flush()
     with pytest.warns(Warning, match="line 2: is left out"):

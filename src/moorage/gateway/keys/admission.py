@@ -16,6 +16,7 @@ def admit(request: Request, key: NamedKey, use: RecentUse, meter: Meter) -> Loca
     if (is_inference or meter.model) and not key.may_use(meter.model):
         known = ", ".join(sorted(key.models))
         return local_replies.error(404, "model_not_found", f"this key's models are {known}")
+    meter.prompt_estimate()  # of the body as the client sent it
     request.lines = headers.without_accept_encoding(request.lines)
     if is_inference and not (b"/audio/" in request.path and forms.boundary(request.body)):
         try:

@@ -43,7 +43,7 @@ class Meter:
         return _HEADER % self._number
 
     def count_against(self, key: NamedKey, use: RecentUse) -> OverLimit | None:
-        over = use.begin(key, self._prompt_estimate(), self._arrived)
+        over = use.begin(key, self.prompt_estimate(), self._arrived)
         self._use = None if over else use
         return over
 
@@ -51,7 +51,7 @@ class Meter:
         request = self._request
         return request.method == b"POST" and request.path in inference_routes.RUN_A_MODEL
 
-    def _prompt_estimate(self) -> int:
+    def prompt_estimate(self) -> int:
         if self._estimate is None:
             self._estimate = self._costs_tokens() and prompts.estimate_tokens(self._request.body)
         return int(self._estimate)
@@ -65,7 +65,7 @@ class Meter:
                 if self._estimate is None:
                     self._estimate = len(self._request.body) // block_keys.BYTES_PER_TOKEN
                 return None
-        self._prompt_estimate()
+        self.prompt_estimate()
         self._usage = ReplyUsage(removes_chunk=self.removes_chunk and reply.framing != "length")
         return self._usage
 
@@ -80,11 +80,11 @@ class Meter:
     def finish(self, status: int, end: End) -> None:
         self._status, self._end, self._ended = status, end, monotonic()
         if self._estimate is None and self.worker is not None:
-            self._prompt_estimate()
+            self.prompt_estimate()
         self._request.body = b""
         if self._use is not None and self._request.key:
             tokens, _ = self._tokens()
-            more = tokens.prompt + tokens.output - self._prompt_estimate()
+            more = tokens.prompt + tokens.output - self.prompt_estimate()
             self._use.end(self._request.key, more, self._ended)
 
     def _tokens(self) -> tuple[Tokens, bool]:
@@ -98,7 +98,7 @@ class Meter:
         size = usage.size if usage else len(whole or b"")
         output = (usage.events if usage else 0) or size // block_keys.BYTES_PER_TOKEN
         output *= self._request.path in inference_routes.GENERATING
-        prompt = known.prompt or self._prompt_estimate()
+        prompt = known.prompt or self.prompt_estimate()
         return Tokens(prompt, known.cached, max(known.output, output)), True
 
     def record(self, clock_offset: float) -> UsageRecord:
