@@ -117,7 +117,9 @@ def test_an_engine_that_restarts_is_followed_anew(gateway, workers):
     proxy = following(gateway, [engine])
     ask(proxy, words("a", 70))
     engine.restart()
-    eventually(lambda: proxy.logged("worker's cache is estimated") and sources(proxy) == ["vllm"])
+    eventually(
+        lambda: proxy.logged("worker does not report its cache") and sources(proxy) == ["vllm"]
+    )
     assert ask(proxy, words("a", 70)) == (0, 0)
     in_step(proxy, [engine])
     assert ask(proxy, words("a", 70)) == (64, 64)
@@ -131,6 +133,27 @@ def test_a_hanging_tokenizer_delays_one_request_and_then_none(gateway, workers):
     assert predicted[0] == 0 < predicted[1]
     assert proxy.metric("tokenize_failures_total") == [1]
     never.set()
+
+
+def test_a_prompt_that_cannot_be_tokenized_costs_no_other_its_hits(gateway, workers):
+    (engine,) = workers(1, Engine)
+    proxy = following(gateway, [engine])
+    ask(proxy, words("a", 70))
+    engine.own_routes["/tokenize"] = lambda: reply(status=500)
+    for _ in range(4):
+        ask(proxy, "odd")
+    assert sources(proxy, "tokens") == ["estimate: /tokenize answered 500, with no tokens"]
+    engine.own_routes.clear()
+    assert (ask(proxy, words("a", 70)), sources(proxy, "tokens")) == ((64, 64), ["vllm"])
+
+
+def test_an_adapter_that_no_event_has_named_has_no_hits(gateway, workers):
+    (engine,) = workers(1, Engine)
+    listing = {"data": [{"id": "base", "parent": None}, {"id": "sql", "parent": "base"}]}
+    engine.own_routes["/v1/models"] = lambda: json_reply(listing)
+    proxy = following(gateway, [engine])
+    ask(proxy, words("a", 70), model="base")
+    assert ask(proxy, words("a", 70), model="sql")[0] == 0
 
 
 def test_a_client_may_leave_while_its_prompt_is_tokenized(gateway, workers):

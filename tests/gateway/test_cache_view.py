@@ -93,10 +93,10 @@ def test_sglangs_arrays_have_a_salt_where_vllms_have_an_adapter():
     assert own.hits(range(16)) == 16
 
 
-def test_a_block_stays_until_its_last_copy_in_its_tier_and_group_is_removed():
+def test_a_block_goes_with_its_first_removal_from_its_tier_and_group():
     own, block = Followed(), stored([1], range(16), group_idx=0)
     own.publish(block, block, block | {"group_idx": 1})
-    own.publish(removed([1], group_idx=0), removed([1], group_idx=1), removed([1], medium="CPU"))
+    own.publish(removed([1], group_idx=1), removed([1], medium="CPU"))
     assert own.hits(range(16)) == 16
     own.publish(removed([1], group_idx=0))
     assert own.hits(range(16)) == 0
@@ -135,13 +135,24 @@ def test_a_silent_source_is_distrusted_until_it_confirms_a_prompt():
     assert [own.hits(range(start, start + 16)) for start in (0, 20, 500)] == [16, 16, 0]
 
 
+@pytest.mark.parametrize(
+    ("starts", "adapter", "hits"), [([0], None, 32), ([0], "sql", 0), ([0, 50], None, 0)]
+)
+def test_an_orphan_is_adopted_only_by_the_one_prompt_that_it_can_be_of(starts, adapter, hits):
+    own, tail = Followed(), [*range(100, 116)]
+    for start in starts:
+        own.view.sent(prompt([*range(start, start + 16), *tail]), 0, 0)
+    own.publish(stored([2], tail, 1, lora_name=adapter))
+    assert max(own.hits([*range(start, start + 16), *tail]) for start in starts) == hits
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_a_late_subscriber_never_predicts_a_false_hit(seed):
     draw, own, cache, exact = random.Random(seed), Followed(), {}, 0
     for step in range(300):
         path = [draw.randrange(2 + depth) for depth in range(draw.randrange(1, 5))]
         ids = [hash(tuple(path[: depth + 1])) for depth in range(len(path))]
-        tokens = [100 * depth + turn for depth, turn in enumerate(path) for _ in range(16)]
+        tokens = [block % 500 for block in ids for _ in range(16)]
         held = sum(block in cache for block in ids)
         predicted = own.hits(tokens)
         assert predicted <= 16 * held

@@ -85,7 +85,10 @@ def test_a_clients_own_transfer_fields_are_removed(split, path):
     proxy.http.post(path, content=body)
     proxy.http.post(path, content=gzip.compress(body), headers={"content-encoding": "gzip"})
     assert sent(decoder) == [{"seed": 1}] * 2
-    assert proxy.http.post(CHAT, content=b"[1]").status_code == 400
+    proxy.http.post(path, json={"vllm_xargs": {"kv_transfer_params": "x", "own": 1}})
+    assert sent(decoder)[2] == {"vllm_xargs": {"own": 1}}
+    unreadable = {"kv_transfer_params": {}, "text": '":' * 800_000}
+    assert proxy.http.post(path, json=unreadable).status_code == 400
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,10 @@ def test_a_decoder_that_cannot_fetch_is_asked_again_without_the_handoff(split):
     decoder.act = lambda sock, seen: sock.sendall(reply(status=500 if b"kv_" in seen.body else 200))
     assert proxy.http.post(CHAT, json=LONG).status_code == 200
     assert sent(decoder)[1] == LONG
-    assert sum(proxy.metric("errors_total")) == 0
+    assert sum(proxy.metric("errors_total", worker=decoder.url)) == 0
+    for topic in "bcdef":
+        assert proxy.http.post("/v1/completions", json={"prompt": words(topic, 300)}).is_success
+    assert proxy.metric("splits_total") == [3], "splits that always fail are given up for a while"
 
 
 @pytest.mark.parametrize("fault", ["dead", "hangs up"])

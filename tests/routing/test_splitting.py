@@ -73,3 +73,15 @@ def test_a_prefiller_answers_only_what_is_pinned_to_it():
         router.acquire(model="m")
     assert refusal.value.code == "no_worker"
     assert router.acquire(model="m", pin="p").worker.name == "p"
+
+
+@pytest.mark.parametrize("model", ["b", None])
+def test_a_prefiller_of_another_model_is_not_chosen(model):
+    router = Router([Worker("p", role="prefill"), Worker("d", role="decode", models=["b"])])
+    assert router.acquire(model=model, prefix=LONG, split_over=0).prefill is not None
+    router.listed("p", ["a"])
+    assert router.acquire(model=model, prefix=list("another"), split_over=0).prefill is None
+
+
+def test_a_policy_that_reads_no_prefix_takes_any():
+    assert Router([Worker("a")]).acquire(prefix=None).worker.name == "a"

@@ -141,7 +141,8 @@ class Exchange:
     def _start_prefill(self, permit: Permit) -> None:
         self._proxy.splits += 1
         backend, peer = self._route.backend(permit), self._client.peer
-        self._prefill = Prefill(backend, permit, self._request, peer, self._on_prefilled)
+        fields = self._route.splittable or {}
+        self._prefill = Prefill(backend, permit, self._request, fields, peer, self._on_prefilled)
         self._prefill.attempt.start(may_reuse=True)
 
     def _on_prefilled(self, result: Request | Failure) -> None:
@@ -189,9 +190,11 @@ class Exchange:
 
     def on_head(self, attempt: Attempt, reply: ReplyReader) -> Sink | None:
         client, request, outcome = self._client, self._request, retries.OUTCOMES.get(reply.status)
-        if outcome == "error" and self._prefill is not None:
-            self._retry_unsplit()
-            return None
+        if self._prefill is not None:
+            if outcome == "error" and self._proxy.settings.retries:
+                self._retry_unsplit(self._prefill, attempt)
+                return None
+            self._prefill.attempt.backend.failed_splits = 0
         if (
             outcome
             and self._can_fail_over(attempt)
@@ -289,11 +292,16 @@ class Exchange:
             self._enqueue()
         self._proxy.queue.dispatch()
 
-    def _retry_unsplit(self) -> None:
+    def _retry_unsplit(self, prefill: Prefill, attempt: Attempt) -> None:
         """A decoder that cannot fetch the blocks fails the request, though it may be sound itself."""
+        failure = Failure("cancelled", "broken", 502, "offered blocks that its decoder failed on")
+        prefill.blame(failure)
         self._close_upstream("cancelled")
+        self._proxy.record_failure(prefill.attempt.backend, failure)
         self._proxy.splits_failed += 1
-        self._route.may_split = False
+        self._proxy.retries += not self._retries.tried
+        self._retries = replace(self._retries, sends=self._retries.sends + attempt.sends)
+        self._route.splittable = None
         if not self.try_dispatch():
             self._enqueue()
 

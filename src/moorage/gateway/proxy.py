@@ -49,7 +49,7 @@ class Proxy:
         self.bodies = BodyMemory(settings.max_buffered)
         trust = listening.trusting(settings.worker_ca)
         self.backends = BackendSet(settings, self.router, trust, self.queue.dispatch)
-        self.caches = Caches(self.router) if settings.cache_events else None
+        self.caches = Caches(self.router, self.backends.adapters) if settings.cache_events else None
         self._follow_engines()
         self.stored_responses = StoredResponses(self.backends, self.router)
         self.keys: ApiKeys | None = None

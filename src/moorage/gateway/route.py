@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from urllib.parse import parse_qsl, unquote
 
-from moorage.gateway.body import block_keys, compressed, prompts
+from moorage.gateway.body import block_keys, compressed, forms, prompts
+from moorage.gateway.body.json_fields import Fields
 from moorage.gateway.engines import prefill
 from moorage.gateway.engines.block_tree import Prompt
 from moorage.gateway.engines.caches import Caches
@@ -24,7 +25,7 @@ class Route:
     # Defaults on the class cost nothing for each request.
     model: str | None = None
     pin: str | None = None
-    may_split = False
+    splittable: Fields | None = None  # its body, while it may be split
     untokenized: bytes | None = None  # the body, until `tokenize` has been called
     _blocks: Sequence[int] = ()
     _images: Sequence[int] = ()
@@ -63,9 +64,10 @@ class Route:
                 return local_replies.error(404, "worker_not_found", "no worker has that name")
         if proxy.backends.have_roles and request.body:
             try:
-                self.may_split = prefill.prepare(request)
+                self.splittable = prefill.prepare(request)
             except prompts.UNREADABLE as error:
-                if request.path in inference_routes.GENERATING:
+                may_be_json = b"{" in request.body and not forms.boundary(request.body)
+                if may_be_json or request.path in inference_routes.GENERATING:
                     return local_replies.not_json(error)
         return None
 
@@ -83,7 +85,7 @@ class Route:
 
     def acquire(self, retries: RetryState) -> Permit:
         proxy, split_over = self._proxy, None
-        if self.may_split:
+        if self.splittable is not None:
             settings = proxy.settings
             split_over = settings.split_tokens * block_keys.BYTES_PER_TOKEN // settings.block_bytes
         return proxy.router.acquire(
@@ -112,4 +114,4 @@ class Route:
 
     def forget_prompt(self) -> None:
         self._blocks = self._images = ()
-        self._prompt = None
+        self._prompt = self.splittable = None

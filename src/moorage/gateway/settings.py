@@ -72,7 +72,7 @@ def _size(value: object) -> int:
 
 def _path(value: object) -> str | None:
     if value != "none" and not re.fullmatch(r"/[!-~]*", fields.text(value)):
-        raise InvalidInput(f"expected a path such as /health, or none, not {quote(value)}")
+        raise InvalidInput(f"expected a path that starts with /, or none, not {quote(value)}")
     return None if value == "none" else str(value)
 
 

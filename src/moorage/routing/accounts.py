@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
 
 from moorage.routing.cache_index import CacheIndex, ReportedCache
@@ -97,6 +97,14 @@ class WorkerAccount:
     @property
     def in_service(self) -> bool:
         return self.ready and not self.draining
+
+    @property
+    def models(self) -> Sequence[str]:
+        return self.worker.models or self.listed
+
+    @property
+    def first_model(self) -> str | None:
+        return self.models[0] if self.models else None
 
     @property
     def is_ejected(self) -> bool:

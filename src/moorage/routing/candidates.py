@@ -1,12 +1,13 @@
 """The workers that a request may go to, when that is not simply all the available ones."""
 
 from collections.abc import Collection, Iterable
-from itertools import islice
 
 from moorage.model.errors import MoorageError
 from moorage.model.fields import quote
 from moorage.routing import rendezvous
 from moorage.routing.accounts import WorkerAccount
+
+_FULL = "every worker that would do is at its cap"
 
 
 class Unroutable(MoorageError):
@@ -38,12 +39,17 @@ def usable(
     not_overloaded = [account for account in healthy if account.overloaded_until is None] or healthy
     below_cap = [account for account in not_overloaded if account.in_flight < account.cap]
     if not below_cap:
-        raise Unroutable("at_capacity", "every worker that would do is at its cap")
+        raise Unroutable("at_capacity", _FULL)
     return below_cap
 
 
-def first_in_service(members: Iterable[WorkerAccount]) -> list[WorkerAccount]:
-    return list(islice((account for account in members if account.in_service), 1))
+def none_available(members: Iterable[WorkerAccount], *, has_prefillers: bool) -> Unroutable:
+    """Where none is inhibited or overloaded, this needs no list of them all."""
+    if any(account.in_service for account in members):
+        return Unroutable("at_capacity", _FULL)
+    return Unroutable(
+        "no_worker", "no worker is in service" + ", except to prefill" * has_prefillers
+    )
 
 
 def for_retry(candidates: list[WorkerAccount]) -> list[WorkerAccount]:

@@ -8,7 +8,7 @@ reports, a request that still awaits its first byte counts for `WAIT_WEIGHT` mor
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 from statistics import median_low
 
@@ -16,6 +16,7 @@ from moorage.routing.accounts import WorkerAccount
 from moorage.routing.worker import LoadReport
 
 WAIT_WEIGHT = 4
+MOST_KEPT = 32  # requests from elsewhere that are still believed after a report of none
 KEPT = 0.8  # of the tokens and seconds so far, at each report that has new ones
 FORGET_SECONDS = 120  # with no token. Or a worker that was slow once would never be tried again
 ALIKE = 1.3  # times the median or less. Alike workers differ this much by what they are given
@@ -57,7 +58,8 @@ class LoadReports:
         pace.add(report, now)
         # Half of the last figure is kept, since all routers see an idle worker at the same moment.
         others = max(int(report.running + report.waiting) - account.in_flight, 0)
-        account.others = (account.others + others + (others > account.others)) // 2
+        before = min(account.others, 2 * others + MOST_KEPT)
+        account.others = (before + others + (others > before)) // 2
         account.others_waiting = min(account.others, int(report.waiting))
         account.wait_weight = self._wait_weight
         self._set_slowness(account, pace)
@@ -74,10 +76,12 @@ class LoadReports:
 
     def _compare(self) -> None:
         peers: dict[Hashable, list[_Pace]] = defaultdict(list)
+        having = Counter(model for account in self._paces for model in account.models)
         for account, pace in self._paces.items():
             pace.slowness, worker = 1, account.worker
             if pace.tokens:
-                peers[frozenset(worker.models), worker.device == "cpu", worker.role].append(pace)
+                base = max(account.models, key=having.__getitem__, default=None)  # not an adapter
+                peers[base, worker.device == "cpu", worker.role].append(pace)
         for paces in peers.values():
             _compare(paces)
         for account, pace in self._paces.items():

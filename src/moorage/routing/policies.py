@@ -82,14 +82,14 @@ class ByPrefix:
     def choose(
         self, subset: Subset, candidates: list[WorkerAccount], prompt: Blocks, estimated: bool
     ) -> tuple[WorkerAccount, int]:
-        if self._rotation is None:
+        if self._rotation is None and prompt:
             # Ties go to the first candidate, so rotate the list: otherwise routers that start
             # together all choose one worker.
-            self._rotation = rendezvous.stable_hash(repr(prompt[-1])) if prompt else 0
+            self._rotation = rendezvous.stable_hash(repr(prompt[-1]))
             self._shortlists.turn = self._rotation
         if len(candidates) > MOST_MATCHED and candidates is subset.available:
             candidates = self._shortlists.by_prefix(subset, prompt)
-        elif start := self._rotation % len(candidates):
+        elif start := (self._rotation or 0) % len(candidates):
             candidates = candidates[start:] + candidates[:start]
         return prefixes.choose(candidates, prompt, _ESTIMATE if estimated else _INDEX)
 

@@ -100,7 +100,8 @@ class Router:
             avoid = [*fields.listed("avoid", avoid), retry_of.worker.name]
         if split_over is not None:
             field("split_over", fields.whole, split_over, 0, 10**9)
-        if not isinstance(prefix, (list, tuple)):
+        reads_prefix = self._by_load is None or split_over is not None
+        if reads_prefix and not isinstance(prefix, (list, tuple)):
             prefix = fields.listed("prefix", prefix)
         try:
             with self._lock:
@@ -129,7 +130,7 @@ class Router:
                     permit = splitting.grant(
                         self._by_prefix,
                         splitting.Decoders(account, subset, candidates, self._by_load is None),
-                        self._prefillers.of(model),
+                        self._prefillers.sure_of(model or account.first_model),
                         prefix,
                         estimated,
                         split_over,
@@ -185,9 +186,7 @@ class Router:
             raise Unroutable("unknown_model", f"no worker serves the model {quote(model)}")
         avoid = fields.listed("avoid", avoid)
         if pin is None and not (avoid or self._health.expiring):
-            members = candidate_rules.first_in_service(
-                members
-            )  # none is available, so all are full
+            raise candidate_rules.none_available(members, has_prefillers=bool(prefillers))
         return candidate_rules.usable(members, pin, avoid)
 
     def _remember_sticky(self, key: Hashable, name: str) -> None:

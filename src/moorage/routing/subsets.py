@@ -50,14 +50,19 @@ class ModelSubsets:
         having: dict[str, list[WorkerAccount]] = {}
         for account in accounts:
             account.lists, account.load_indexes = [], []
-            for model in dict.fromkeys(account.worker.models or account.listed):
+            for model in dict.fromkeys(account.models):
                 having.setdefault(model, []).append(account)
         self.other = Subset(account for account in accounts if not account.worker.models)
         unknown = [account for account in self.other.members if not account.listed]
         subset_of = cache(Subset)  # a worker may list hundreds of adapters
+        self._unknown = subset_of(tuple(unknown))
         self.by_model: dict[str | None, Subset] = {None: subset_of(tuple(accounts))}
         for model, members in having.items():
             self.by_model[model] = subset_of(tuple(sorted(members + unknown, key=ORDER)))
 
     def of(self, model: str | None) -> Subset:
         return self.by_model.get(model) or self.other
+
+    def sure_of(self, model: str | None) -> Subset:
+        """Without those that have listed their models, and not this one."""
+        return self.by_model.get(model) or self._unknown

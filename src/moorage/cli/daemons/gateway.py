@@ -50,10 +50,11 @@ def gateway(
         int | None, _option("N", "Of a prompt's blocks.", _DEFAULT.block_bytes)
     ] = None,
     cache_events: Annotated[
-        bool | None, Option("--cache-events", help="Follow vLLM's and SGLang's caches.")
+        bool | None,
+        Option("--cache-events", help="Follow the engines' caches. Implies prefix-aware."),
     ] = None,
     split_tokens: Annotated[
-        int | None, _option("N", "The most uncached, on a decoder.", _DEFAULT.split_tokens)
+        int | None, _option("N", "Split a prompt with more uncached tokens.", _DEFAULT.split_tokens)
     ] = None,
     ratio: Annotated[
         int | None, _option("N", "CPU workers to an accelerator.", _DEFAULT.ratio)

@@ -8,7 +8,7 @@ from moorage.gateway.body import prompts
 MAX_FIELDS = 500_000
 
 # Each names a host that the engine connects to, or a place in that host's cache.
-TRANSFER = frozenset(
+_TRANSFER = frozenset(
     [
         "kv_transfer_params",
         "ec_transfer_params",
@@ -38,6 +38,14 @@ def text(fields: Fields, name: str) -> bytes:
 
 def inner(fields: Fields, name: str) -> Fields:
     return _decode_object(fields.get(name, b"null")) or {}
+
+
+def without_transfer(fields: Fields) -> Fields:
+    """vLLM also takes them from inside `vllm_xargs`."""
+    kept, extra = without(fields, _TRANSFER), text(fields, "vllm_xargs")
+    if extra.startswith(b"{") and not _TRANSFER.isdisjoint(given := inner(fields, "vllm_xargs")):
+        kept["vllm_xargs"] = Raw(msgspec.json.encode(without(given, _TRANSFER)))
+    return kept
 
 
 def without(fields: Fields, names: frozenset[str]) -> Fields:

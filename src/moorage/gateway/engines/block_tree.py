@@ -33,7 +33,6 @@ class _Block(Struct, gc=False):
     tokens: bytes
     size: int
     extra: bytes = b""
-    copies: int = 1
     last_key: int | None = None  # None for an orphan
     keys: tuple[int, ...] = ()
 
@@ -67,33 +66,30 @@ class BlockTree:
         self.block_size, parent = event.block_size, event.parent_block_hash
         has_extra = event.extra_keys or event.cache_salt
         for number, block_id in enumerate(event.block_hashes):
-            if known := self._blocks.get(block_id):
-                known.copies += 1
-            else:
+            if block_id not in self._blocks:
                 own = tokens[number * size : (number + 1) * size]
                 block = _Block(parent, own, len(own), event.extra(number) if has_extra else b"")
                 self._add(block_id, block, event.lora_name)
             parent = block_id
         if event.block_hashes and self._blocks[event.block_hashes[0]].last_key is None:
-            self._adopt(event.block_hashes[0], tokens, recent)
+            root = block_keys.of_text(event.lora_name)
+            self._adopt(event.block_hashes[0], tokens, (own for own in recent if own.root == root))
 
     def remove(self, event: BlockRemoved) -> None:
+        """A block that was stored twice goes with its first copy: a hit can be reported as a store."""
         for block_id in event.block_hashes if self._is_followed(event) else ():
-            if block := self._blocks.get(block_id):
-                block.copies -= 1
-                if not block.copies:
-                    del self._blocks[block_id]
-                    self._bytes -= block.size + len(block.extra)
-                    self.removed += block.keys
-                    if block.last_key is None:
-                        self._orphans[block.parent].remove(block_id)
-                        if not self._orphans[block.parent]:
-                            del self._orphans[block.parent]
+            if block := self._blocks.pop(block_id, None):
+                self._bytes -= block.size + len(block.extra)
+                self.removed += block.keys
+                if block.last_key is None:
+                    self._orphans[block.parent].remove(block_id)
+                    if not self._orphans[block.parent]:
+                        del self._orphans[block.parent]
 
     def _is_followed(self, event: BlockStored | BlockRemoved) -> bool:
-        if self._group is None and isinstance(event, BlockStored) and event.is_in_memory:
+        if self._group is None and isinstance(event, BlockStored) and event.is_on_gpu:
             self._group = event.group_idx
-        return event.is_in_memory and event.group_idx in (None, self._group)
+        return event.is_on_gpu and event.group_idx in (None, self._group)
 
     def _add(self, block_id: BlockId, block: _Block, adapter: str | None) -> None:
         parent = None if block.parent is None else self._blocks.get(block.parent)
@@ -123,13 +119,16 @@ class BlockTree:
 
     def _adopt(self, orphan: BlockId, tokens: bytes, recent: Iterable[Prompt]) -> None:
         """Find its place in a prompt. All before it is cached too, and is taken to go with its parent."""
-        for prompt in recent:
-            at = prompt.tokens.find(tokens[:PACKED_BLOCK])
-            rest = prompt.tokens[at : at + len(tokens)]
-            if at > 0 and not at % (self.block_size * BYTES_PER_TOKEN) and tokens.startswith(rest):
-                break
-        else:
+        places: dict[bytes, Prompt] = {}  # by all that comes before it
+        for own in recent:
+            at = own.tokens.find(tokens[:PACKED_BLOCK])
+            is_aligned = at > 0 and not at % (self.block_size * BYTES_PER_TOKEN)
+            if is_aligned and tokens.startswith(own.tokens[at : at + len(tokens)]):
+                places[own.tokens[:at]] = own
+        if len(places) != 1:
             return
+        ((before, prompt),) = places.items()
+        at = len(before)
         unseen = self._blocks[orphan].parent
         while unseen is not None and (above := self._blocks.get(unseen)) and at > 0:
             at, unseen = at - above.size, above.parent

@@ -21,7 +21,7 @@ MAX_PAUSE_SECONDS = 15  # between two tries to subscribe
 
 
 class Caches:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, adapters: set[str]) -> None:
         try:
             from moorage.gateway.engines import subscription
         except ImportError:
@@ -30,7 +30,7 @@ class Caches:
             ) from None
         self._router, self._subscribe = router, subscription.run
         self._views: dict[Backend, CacheView] = {}
-        self._adapters: set[str] = set()
+        self._adapters = adapters
         self.tokenizer = Tokenizer()
 
     async def prompt(self, request: Request, body: bytes, model: str | None) -> Prompt | None:
@@ -54,7 +54,7 @@ class Caches:
 
     async def follow(self, backend: Backend) -> None:
         pause = 0.25
-        backend.sources.estimates("cache", "its events have not been found yet")
+        backend.sources.shown["cache"] = "estimate: its events have not been found yet"
         while True:
             began = monotonic()
             try:
@@ -75,24 +75,26 @@ class Caches:
 
         def begin() -> CacheView:
             self._views[backend] = CacheView(self._router, backend.name, events, self._adapters)
-            self.tokenizer.add(backend)
+            self.tokenizer.add(backend, dialect.name)
             return self._views[backend]
 
-        def changed() -> None:
-            backend.stats.event_losses = losses + self._views[backend].losses
-            if self._views[backend].is_trusted:
+        def go_on(view: CacheView) -> None:
+            if backend.is_removed:  # another worker may have its name by now
+                raise NoEvents("it has left")
+            backend.stats.event_losses = losses + view.losses
+            if view.is_trusted:
                 backend.sources.learns("cache", dialect.name)
 
-        await self._subscribe(backend.pool.host, ports, begin, changed)
+        await self._subscribe(backend.pool.host, ports, begin, go_on)
 
 
 async def _discover(backend: Backend) -> tuple[Dialect, Events, EventPorts]:
     """Ports that the worker's entry gives are taken to have vLLM's events."""
     target = backend.target
+    if target.events_port:
+        return vllm.DIALECT, vllm.EVENTS, EventPorts(target.events_port, target.replay_port)
     for dialect in DIALECTS:
         assert dialect.events is not None
-        if target.events_port:
-            return dialect, dialect.events, EventPorts(target.events_port, target.replay_port)
         async with asyncio.timeout(PROBE_SECONDS):
             status, reply = await backend.ask(dialect.events.path)
         if status == 200:

@@ -23,7 +23,7 @@ class _Tiered(Struct, kw_only=True, gc=False):
     ownership: str | None = None
 
     @property
-    def is_in_memory(self) -> bool:
+    def is_on_gpu(self) -> bool:
         """Whether it is about the cache that gives hits, and not a slower tier or another machine's."""
         return self.medium in (None, "GPU") and self.locality != "REMOTE" and not self.ownership
 

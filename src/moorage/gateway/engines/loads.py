@@ -7,7 +7,6 @@ from collections.abc import Sized
 
 from moorage.gateway.engines import llamacpp, sglang, vllm
 from moorage.gateway.upstream.backend import Backend
-from moorage.model.errors import InvalidInput
 from moorage.routing import LoadReport, Router
 
 DIALECTS = (vllm.DIALECT, sglang.DIALECT, llamacpp.DIALECT)
@@ -23,6 +22,10 @@ _SAMPLES = {
     )
     for own in DIALECTS
 }
+
+
+class NoGauges(ValueError):
+    """The worker is some other kind of server."""
 
 
 def read_page(page: bytes) -> tuple[str, LoadReport]:
@@ -50,9 +53,9 @@ def read_page(page: bytes) -> tuple[str, LoadReport]:
                 tokens=sum(tokens),
                 seconds=sum(seconds),
             )
-        except (InvalidInput, OverflowError):
+        except (ValueError, OverflowError):
             raise ValueError("its gauges are out of range") from None
-    raise ValueError("it has no gauges of a known engine")
+    raise NoGauges("it has no gauges of a known engine")
 
 
 async def follow(
@@ -67,14 +70,14 @@ async def follow(
             if status >= 500:
                 raise ConnectionError(f"it answered {status}")
             if status != 200:
-                raise ValueError(f"it answered {status}")
+                raise NoGauges(f"it answered {status}")
             engine, report = read_page(page)
             backend.sources.learns("load", engine)
         except OSError as error:
             backend.sources.estimates("load", str(error) or "it did not answer in time")
         except ValueError as error:
             backend.sources.estimates("load", str(error)[:200])
-            intervals = NO_ENGINE_INTERVALS
+            intervals = NO_ENGINE_INTERVALS if isinstance(error, NoGauges) else 1
         router.report_load(backend.name, report)
         pause = max(interval, len(workers) / READS_PER_SECOND)
         await asyncio.sleep(pause * intervals * random.uniform(0.8, 1))

@@ -12,33 +12,34 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.gateway.body import json_fields, prompts
+from moorage.gateway.body.json_fields import Fields
 from moorage.gateway.engines import vllm
 from moorage.gateway.http import headers, inference_routes
 from moorage.gateway.http.replies import ReplyReader
 from moorage.gateway.http.requests import Request
-from moorage.gateway.settings import Settings
+from moorage.gateway.settings import TICK, Settings
 from moorage.gateway.upstream import retries
 from moorage.gateway.upstream.attempt import Attempt, Sink
 from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.retries import Failure
 from moorage.routing.permit import Permit, RequestOutcome
 
+FAILURES_IN_A_ROW = 3
 MAX_REPLY = 4 * 2**20
 
 _REQUEST_ID = re.compile(rb"(?im)^x-request-id:")
 
 
-def prepare(request: Request) -> bool:
-    """Remove a client's own transfer fields, and say whether the request can be split.
+def prepare(request: Request) -> Fields | None:
+    """Remove a client's own transfer fields. Returns the others, if the request can be split.
 
     Raises one of `prompts.UNREADABLE` unless the body is a JSON object.
     """
-    fields = json_fields.read(request.body)
-    if not json_fields.TRANSFER.isdisjoint(fields):
-        request.body = msgspec.json.encode(json_fields.without(fields, json_fields.TRANSFER))
-    return inference_routes.is_completion(request.method, request.path) and vllm.can_hand_off(
-        fields
-    )
+    given = json_fields.read(request.body)
+    if (fields := json_fields.without_transfer(given)) != given:
+        request.body = msgspec.json.encode(fields)
+    is_completion = inference_routes.is_completion(request.method, request.path)
+    return fields if is_completion and vllm.can_hand_off(fields) else None
 
 
 class Prefill:
@@ -53,20 +54,26 @@ class Prefill:
         backend: Backend,
         permit: Permit,
         request: Request,
+        fields: Fields,
         peer: bytes,
         done: Callable[[Request | Failure], None],
     ) -> None:
         if not _REQUEST_ID.search(request.lines):  # so that both engines' logs have the same
             request.lines += b"x-request-id: %b\r\n" % secrets.token_hex(16).encode()
         self._request, self._done, self._reply = request, done, bytearray()
-        self.is_under_way = True
+        self.is_under_way, self._fields, self._waited = True, fields, 0.0
         lines = headers.without_accept_encoding(request.lines)
-        own = replace(request, body=vllm.prefill_body(json_fields.read(request.body)), lines=lines)
+        own = replace(request, body=vllm.prefill_body(fields), lines=lines)
         self.attempt = Attempt(self, backend, permit, own, peer)
 
     def tick(self, settings: Settings) -> None:
+        self._waited += TICK
         if len(self._reply) > MAX_REPLY:
             self.on_failure(self.attempt, Failure("failed", "broken", 502, "sent too long a reply"))
+        elif self._waited >= settings.stream_timeout:
+            self.on_failure(
+                self.attempt, Failure("failed", "timeout", 504, "took too long to prefill")
+            )
         else:
             self.attempt.tick(settings, is_sink_full=False)
 
@@ -86,16 +93,23 @@ class Prefill:
     def on_complete(self, attempt: Attempt, outcome: RequestOutcome) -> None:
         body = None
         with suppress(*prompts.UNREADABLE):
-            body = vllm.decode_body(json_fields.read(self._request.body), bytes(self._reply))
+            body = vllm.decode_body(self._fields, bytes(self._reply))
         if body is None:
             self.on_failure(attempt, Failure("error", "broken", 502, "offered no blocks to fetch"))
         else:
-            self.is_under_way, attempt.request.body = False, b""
+            self.is_under_way, self._fields, attempt.request.body = False, {}, b""
             self._done(replace(self._request, body=body))
 
     def on_failure(self, attempt: Attempt, failure: Failure) -> None:
-        attempt.close(failure.outcome)
+        self.blame(failure)
         self._done(failure)
+
+    def blame(self, failure: Failure) -> None:
+        """Splits that fail cost the prompt twice and may never show as errors, so a few in a row eject."""
+        backend, outcome = self.attempt.backend, failure.outcome
+        backend.failed_splits += bool(failure.kind) and outcome != "overloaded"
+        is_broken = failure.kind == "timeout" or backend.failed_splits >= FAILURES_IN_A_ROW
+        self.attempt.close("failed" if is_broken and outcome != "unreachable" else outcome)
 
     def on_out_of_sockets(self, attempt: Attempt) -> None:
         self.on_failure(attempt, Failure("cancelled", "", 503, "could not be given a socket"))

@@ -48,9 +48,9 @@ def _batch(frames: list[bytes]) -> tuple[int, bytes] | None:
 
 
 async def run(
-    host: str, ports: EventPorts, begin: Callable[[], CacheView], changed: Callable[[], None]
+    host: str, ports: EventPorts, begin: Callable[[], CacheView], check: Callable[[CacheView], None]
 ) -> NoReturn:
-    """Calls `begin` once it is connected. It ends in `NoEvents` when the engine hangs up."""
+    """Calls `begin` once it is connected, and `check` around each batch. It ends in `NoEvents`."""
     try:
         with ExitStack() as stack:
             live = stack.enter_context(_socket(zmq.SUB, host))
@@ -62,7 +62,7 @@ async def run(
             live.connect(_address(host, ports.live))
             if not await _is_connected(monitor):
                 raise NoEvents(f"nothing publishes on its port {ports.live}")
-            reader = _Reader(live, host, ports.replay, begin(), changed)
+            reader = _Reader(live, host, ports.replay, begin(), check)
             tasks = [asyncio.create_task(reader.run()), monitor.recv_multipart()]
             for task in tasks:
                 stack.callback(task.cancel)
@@ -82,23 +82,32 @@ async def _is_connected(monitor: Any) -> bool:
 
 class _Reader:
     def __init__(
-        self, live: Any, host: str, replay: int | None, view: CacheView, changed: Callable[[], None]
+        self,
+        live: Any,
+        host: str,
+        replay: int | None,
+        view: CacheView,
+        check: Callable[[CacheView], None],
     ) -> None:
         self._live, self._host, self._replay_port = live, host, replay
-        self._view, self._changed = view, changed
+        self._view, self._check = view, check
 
     async def run(self) -> None:
         view = self._view
         await self._replay()
         while True:
-            self._changed()
+            self._check(view)
             if not await self._live.poll(1_000 * IDLE_SECONDS):
                 await self._replay()
             elif batch := _batch(await self._live.recv_multipart()):
                 if batch[0] > view.next:
                     await self._replay()
-                view.receive(*batch)
+                self._receive(batch)
             await asyncio.sleep(0)  # requests go on while events pour in
+
+    def _receive(self, batch: tuple[int, bytes]) -> None:
+        self._check(self._view)
+        self._view.receive(*batch)
 
     async def _replay(self) -> None:
         """An engine drops what a reader cannot take at once, so a gap is asked for again."""
@@ -119,7 +128,7 @@ class _Reader:
                     return False
                 if count and batch[0] > view.next:
                     break
-                view.receive(*batch)
+                self._receive(batch)
                 count += 1
                 await asyncio.sleep(0)
         return view.next > start

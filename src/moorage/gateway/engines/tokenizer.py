@@ -16,7 +16,9 @@ from moorage.gateway.http.requests import Request
 from moorage.gateway.upstream.backend import Backend
 
 TIMEOUT_SECONDS = 1  # and as long again for each MiB
-REST_SECONDS = 10  # for a worker that has failed, and for all of them once several in a row have
+REST_SECONDS = (
+    10  # for a worker that has not answered, and for all of them once several in a row have
+)
 FAILURES_IN_A_ROW = 3
 MAX_REPLY = 16 * 2**20
 
@@ -44,15 +46,17 @@ class Tokenizer:
     def __init__(self) -> None:
         self.failures = 0
         self._workers: deque[Backend] = deque()
+        self._engines: dict[Backend, str] = {}
         self._resting: dict[Backend | None, float] = {}  # until when. None is all of them
         self._in_a_row = 0
 
-    def add(self, backend: Backend) -> None:
+    def add(self, backend: Backend, engine: str) -> None:
         self._workers.append(backend)
+        self._engines[backend] = engine
 
     def remove(self, backend: Backend) -> None:
         self._resting.pop(backend, None)
-        with suppress(ValueError):
+        if self._engines.pop(backend, None):
             self._workers.remove(backend)
 
     async def tokens(self, request: Request, body: bytes, model: str | None) -> bytes | None:
@@ -80,24 +84,33 @@ class Tokenizer:
         return None
 
     async def _ask(self, backend: Backend, request: Request, fields: Fields) -> bytes | None:
+        """Only a worker that is slow or away is rested. An error is quick, and may be the request's."""
         body = msgspec.json.encode({k: value for k, value in fields.items() if k in _PASSED_ON})
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS * (1 + len(body) / 2**20)):
                 status, reply = await backend.ask(b"/tokenize", body, MAX_REPLY, request)
-            if 400 <= status < 500:
-                self.failures += 1
-                return None  # most likely the request's fault, which must not cost others theirs
-            tokens = block_keys.pack(_decode_reply(reply).tokens)
-        except (OSError, OverflowError, *prompts.UNREADABLE):
-            self._note_failure(backend)
-            return None
+        except OSError as error:
+            self._rest(backend)
+            return self._fail(backend, str(error) or "/tokenize did not answer in time")
         self._in_a_row = 0
-        return tokens
+        with suppress(OverflowError, *prompts.UNREADABLE):
+            tokens = block_keys.pack(_decode_reply(reply).tokens)
+            backend.sources.learns("tokens", self._engines.get(backend, ""))
+            return tokens
+        is_refused = status in (400, 401, 403, 413, 422) or (status == 404 and b"model" in reply)
+        return self._fail(
+            backend, None if is_refused else f"/tokenize answered {status}, with no tokens"
+        )
 
-    def _note_failure(self, backend: Backend) -> None:
+    def _fail(self, backend: Backend, why: str | None) -> bytes | None:
         self.failures += 1
+        if why:
+            backend.sources.estimates("tokens", why)
+        return None
+
+    def _rest(self, backend: Backend) -> None:
         now = monotonic()
-        if backend in self._workers and self._resting.get(backend, 0) <= now:
+        if backend in self._engines and self._resting.get(backend, 0) <= now:
             self._resting[backend] = now + REST_SECONDS
             self._in_a_row += 1
             if self._in_a_row >= FAILURES_IN_A_ROW:

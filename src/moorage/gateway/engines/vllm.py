@@ -29,6 +29,12 @@ def _ports(reply: bytes) -> EventPorts:
     return EventPorts(int(live[1]), int(replay[1]) if replay else None)
 
 
+EVENTS = Events(
+    b"/kv_event_sources",
+    _ports,
+    stored=("lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
+    removed=("group_idx",),
+)
 DIALECT = Dialect(
     "vllm",
     Gauges(
@@ -39,12 +45,7 @@ DIALECT = Dialect(
         seconds="vllm:inter_token_latency_seconds_sum",
         rank="engine",
     ),
-    Events(
-        b"/kv_event_sources",
-        _ports,
-        stored=("lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
-        removed=("group_idx",),
-    ),
+    EVENTS,
 )
 
 # The handoff: the prefiller generates one token, and its reply says where the decoder can fetch the

@@ -7,7 +7,7 @@ from moorage.gateway.http.requests import Request
 from moorage.gateway.upstream import stored_responses
 
 # A file that the engine loads, and the id of a stored response.
-_REMOVED_FIELDS = json_fields.TRANSFER | {"lora_path", "request_id"}
+_REMOVED_FIELDS = frozenset(["lora_path", "request_id"])
 
 
 def rewrite(request: Request, name: str) -> bool:
@@ -24,6 +24,7 @@ def rewrite(request: Request, name: str) -> bool:
         options = json_fields.inner(given, "stream_options")
         if json_fields.text(options, "include_usage") != b"true":
             changed["stream_options"] = options | {"include_usage": True}
-    if changed or not _REMOVED_FIELDS.isdisjoint(given):
-        request.body = msgspec.json.encode(json_fields.without(given, _REMOVED_FIELDS) | changed)
+    kept = json_fields.without_transfer(json_fields.without(given, _REMOVED_FIELDS))
+    if changed or kept != given:
+        request.body = msgspec.json.encode(kept | changed)
     return "stream_options" in changed

@@ -51,6 +51,8 @@ class Backend:
         self.worker_header = b"%b: %b\r\n" % (headers.WORKER, quoted_name)
         self.stats, self.sources = WorkerStats(), Sources(self.name)
         self.listed = frozenset[str]()  # by its /v1/models; empty if that is not known
+        self.adapters = frozenset[str]()  # among those
+        self.failed_splits = 0  # in a row, as a prefiller
         self.is_checked = is_checked  # it has a `HealthChecker`
         self.is_removed = False  # it gets no new requests, and finishes those that it has
         self.is_frozen = False  # it answers neither requests nor checks

@@ -33,6 +33,7 @@ class BackendSet:
         self.unchecked: set[Backend] = set()  # their first health check is under way
         self.have_models = self.have_roles = False
         self.followers: list[Callable[[Backend], Coroutine[None, None, None]]] = []
+        self.adapters: set[str] = set()  # models that some worker has said to be such
         self.known_models: dict[str, None] = {}  # also those whose workers are all drained
         self.expected: dict[str, tuple[Expected, ...]] = {}  # by service
         self._draining: set[Backend] = set()  # removed, with requests still in flight
@@ -75,6 +76,7 @@ class BackendSet:
         )
 
     def _listed(self, backend: Backend) -> None:
+        self.adapters.update(islice(backend.adapters, max(MAX_MODELS - len(self.adapters), 0)))
         self._router.listed(backend.name, backend.listed)
         self._note_models()
         self._changed()
@@ -122,6 +124,8 @@ class BackendSet:
                 backend, path, settings, self._router, self._checked
             )
         self._following[backend] = [asyncio.create_task(each(backend)) for each in self.followers]
+        for task in self._following[backend]:
+            task.add_done_callback(_log_fault)
         log.info("worker joined", worker=backend.name, url=target.url)
 
     def _remove(self, backend: Backend) -> None:
@@ -139,3 +143,8 @@ class BackendSet:
     def _checked(self, backend: Backend) -> None:
         self.unchecked.discard(backend)
         self._changed()
+
+
+def _log_fault(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        log.error("a worker is no longer followed", exc_info=task.exception())

@@ -18,6 +18,7 @@ MAX_MODELS = 1_000
 
 class _Model(Struct):
     id: str
+    parent: object = None  # of an adapter
 
 
 class _Listing(Struct):
@@ -30,16 +31,18 @@ async def follow(backend: Backend, interval: float, changed: Callable[[Backend],
         status = 0
         if not backend.target.worker.models:
             with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
-                status, listed = await _ask(backend)
+                status, models = await _ask(backend)
+                listed = frozenset(own.id for own in models)
                 if status < 500 and listed != backend.listed:
                     backend.listed = listed
+                    backend.adapters = frozenset(own.id for own in models if own.parent)
                     changed(backend)
         intervals = UNLISTED_INTERVALS if status == 404 else INTERVALS
         await asyncio.sleep(interval * intervals * random.uniform(0.8, 1))
 
 
-async def _ask(backend: Backend) -> tuple[int, frozenset[str]]:
+async def _ask(backend: Backend) -> tuple[int, list[_Model]]:
     async with asyncio.timeout(PROBE_SECONDS):
         status, body = await backend.ask(PATH)
     models = msgspec.json.decode(body, type=_Listing).data if status == 200 else []
-    return status, frozenset(own.id for own in models) if len(models) <= MAX_MODELS else frozenset()
+    return status, models if len(models) <= MAX_MODELS else []

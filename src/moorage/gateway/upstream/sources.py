@@ -1,10 +1,10 @@
-"""Whether a worker's load and cache are known from its engine, or estimated, and why."""
+"""Whether a worker's load, cache and tokens are known from its engine, or estimated, and why."""
 
 from typing import Literal
 
 import structlog
 
-Subject = Literal["load", "cache"]
+Subject = Literal["load", "cache", "tokens"]
 
 log = structlog.get_logger()
 
@@ -26,9 +26,7 @@ class Sources:
     def estimates(self, subject: Subject, why: str) -> None:
         """A worker that has never reported its load may be no engine at all, which is no fault."""
         shown = f"estimate: {why}"
-        if subject in self.known or (
-            subject == "cache" and self.shown.get(subject, shown) != shown
-        ):
-            log.warning(f"worker's {subject} is estimated", worker=self._worker, cause=why)
+        if subject in self.known or (subject != "load" and self.shown.get(subject) != shown):
+            log.warning(f"worker does not report its {subject}", worker=self._worker, cause=why)
         self.known.discard(subject)
         self.shown[subject] = shown

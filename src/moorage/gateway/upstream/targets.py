@@ -19,9 +19,10 @@ from moorage.routing import Worker
 from moorage.routing.worker import MAX_BLOCKS
 
 MAX_WORKERS = 10_000
+_PORTS = ("events_port", "replay_port")
 FIELDS = (
     *("url", "name", "device", "models", "role", "cap", "cache_tokens", "key"),
-    *("events_port", "replay_port"),
+    *_PORTS,
 )
 
 _URL = re.compile(r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?/?", re.I | re.A)
@@ -92,7 +93,7 @@ def _target(entry: object, settings: Settings) -> Target:
         role=given.get("role", "both"),
     )
     events_port, replay_port = (
-        optional(name, fields.whole, given.get(name), 1, 65_535) for name in FIELDS[-2:]
+        optional(name, fields.whole, given.get(name), 1, 65_535) for name in _PORTS
     )
     if replay_port and not events_port:
         raise InvalidInput("goes with an events_port", ("replay_port",))

@@ -122,6 +122,6 @@ class Meter:
             cached,
             output,
             is_estimate,
-            first_byte and (first_byte - arrived) // 1e-6 / 1e6,
-            (self._ended - arrived) // 1e-6 / 1e6,
+            first_byte and round(first_byte - arrived, 6),
+            round(self._ended - arrived, 6),
         )
