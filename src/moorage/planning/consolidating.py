@@ -3,6 +3,7 @@
 1. Empty nodes in turn, the small first or those with fewest workloads, onto those that will be kept.
 2. Try the rest again, now also moving others aside to make room.
 3. Bring an empty node into use, where that empties two.
+4. With the extra `solver`, repack the best result of those: see `solver/`.
 
 A node is emptied wholly or not at all, so the search can stop at any moment with a valid plan.
 """
@@ -20,27 +21,55 @@ from moorage.model.errors import Conflict
 from moorage.model.records import spec_in
 from moorage.placement.arrays import Mask
 from moorage.placement.node_account import NodeAccount
-from moorage.planning import bounds, plans, room
+from moorage.planning import arranging, bounds, clearing, plans
 from moorage.planning.draft import STRATEGIES, Draft, IsLate, steps, untracked_note
 from moorage.planning.plans import Plan, Step
 
 MOVED_SHARE = 0.45  # every move is a restart, so by default most workloads stay where they are
 FEW_MOVES = 100
+NO_SOLVER = "a better plan and bound may need the extra 'solver'; pip install '.[solver]'"
 SMALLER_TRIED = 12  # nodes, for each that is brought in
 
 
 def plan(fleet: Fleet, is_late: IsLate, max_moves: int | None = None) -> Plan:
     if max_moves is None:
         max_moves = max(int(MOVED_SHARE * len(fleet.placements())), FEW_MOVES)
-    found: list[Plan] = []
+    found: list[tuple[Plan, Search]] = []
     for strategy, by_count in product(STRATEGIES, (False, True)):
         search = Search(Draft(copy_of(fleet, strategy), is_late), max_moves, by_count=by_count)
         search.run()
-        found.append(search.as_plan(_without_detours(fleet, steps(search.draft.moves))))
-        if is_late() or (by_count and any(p.result == p.lower_bound for p in found)):
+        found.append((search.as_plan(_without_detours(fleet, steps(search.draft.moves))), search))
+        if is_late() or (by_count and any(p.result == p.lower_bound for p, _ in found)):
             break
-    best = min(found, key=lambda plan: (plan.result, len(plan.steps)))
-    return structs.replace(best, timed_out=best.result > best.lower_bound and found[-1].timed_out)
+    best, search = min(found, key=lambda pair: (pair[0].result, len(pair[0].steps)))
+    if best.result > best.lower_bound and not is_late():
+        best = _with_solver(fleet, search, best, max_moves)
+    is_open = best.result > best.lower_bound
+    return structs.replace(best, timed_out=is_open and is_late(), capped=is_open and best.capped)
+
+
+def _with_solver(fleet: Fleet, search: "Search", best: Plan, max_moves: int) -> Plan:
+    try:
+        from moorage.planning.solver.neighbourhoods import Improver
+    except ImportError:
+        return structs.replace(best, note="; ".join(filter(None, (best.note, NO_SOLVER))))
+    draft, improver = search.draft, Improver(search.draft, best.lower_bound, max_moves)
+    improved_at = [len(draft.moves) for _ in improver.improvements()]
+    for count in reversed(improved_at):
+        draft.undo(count)
+        if len(moves := _fewest_steps(fleet, draft)) <= max_moves:
+            best = search.as_plan(moves)
+            break
+    reason = "" if best.result == improver.bound > best.lower_bound else best.reason
+    return structs.replace(best, lower_bound=improver.bound, reason=reason)
+
+
+def _fewest_steps(fleet: Fleet, draft: Draft) -> tuple[Step, ...]:
+    """To where the draft has come, by going there afresh if that is shorter."""
+    direct = Draft(copy_of(fleet, "tight"), draft.is_late)
+    homes = {new.id: direct.engine.accounts[new.node or ""] for _, new in draft.moves}
+    is_shorter = arranging.arrange(direct, homes) and len(direct.moves) < len(draft.moves)
+    return steps((direct if is_shorter else draft).moves)
 
 
 class Search:
@@ -116,7 +145,7 @@ class Search:
             if target is None and preferred is not self._in_use:
                 target = draft.target(placement, self._in_use)
             if target is None and forcing:
-                target = room.forced_target(draft, placement, self._in_use)
+                target = clearing.forced_target(draft, placement, self._in_use)
             if target is None or len(draft.moves) >= self._most or draft.is_late():
                 draft.undo(before)
                 self._in_use[account.row] = True

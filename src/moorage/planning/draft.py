@@ -1,6 +1,8 @@
 """A copy of a fleet, on which moves are tried and taken back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -20,6 +22,11 @@ STRATEGIES = ("tight", "binpack")  # each packs some fleets better than the othe
 MOST_TRIES = 8  # nodes, for one whose rules hold only while its original is there
 
 
+class Mark(NamedTuple):
+    moves: int
+    savepoint: int
+
+
 class Draft:
     def __init__(self, fleet: Fleet, is_late: IsLate) -> None:
         """`fleet` is a copy, which is changed."""
@@ -28,6 +35,7 @@ class Draft:
         self.moves: list[tuple[Placement, Placement]] = []
         self._transaction = Transaction(self.state)  # never committed
         self._savepoints: list[int] = []  # before each move
+        self._first_node: dict[int, str | None] = {}  # by id, of those that have ever moved
         self._first_new_id = self.state.next_change()
         # A unit of each resource is worth its share of the fleet, times how scarce it is there.
         self._worth = {}
@@ -69,7 +77,12 @@ class Draft:
             allowed[account.row] = False
         return None
 
+    def can_move(self, placement: Placement, account: NodeAccount) -> bool:
+        is_within = all(n <= account.free.get(r, 0) for r, n in placement.request.resources.items())
+        return is_within and moving.failed_filter(self.state, placement, account) is None
+
     def move(self, old: Placement, account: NodeAccount) -> None:
+        self._first_node.setdefault(old.id, old.node)
         gpus, share = self.engine.choose_devices(account, spec_in(old))
         new = structs.replace(old, node=account.name, gpus=gpus, gpu_share=share)
         self._savepoints.append(self._transaction.savepoint())
@@ -81,6 +94,32 @@ class Draft:
         if kept < len(self.moves):
             self._transaction.rollback(self._savepoints[kept])
             del self.moves[kept:], self._savepoints[kept:]
+
+    def mark(self) -> Mark:
+        return Mark(len(self.moves), self._transaction.savepoint())
+
+    def back_to(self, mark: Mark) -> None:
+        """Undo all since then: moves, and what was added or removed."""
+        self._transaction.rollback(mark.savepoint)
+        del self.moves[mark.moves :], self._savepoints[mark.moves :]
+
+    @contextmanager
+    def in_no_hurry(self) -> Iterator[None]:
+        """To do again what has been found in time."""
+        is_late, self.is_late = self.is_late, lambda: False
+        yield
+        self.is_late = is_late
+
+    def first_node(self, placement: Placement) -> str | None:
+        return self._first_node.get(placement.id, placement.node)
+
+    def moved(self) -> int:
+        """How many workloads are not where they were at first."""
+        latest = {new.id: new for _, new in self.moves}
+        return sum(self.first_node(own) != own.node for own in latest.values())
+
+    def remove(self, placement: Placement) -> None:
+        self._transaction.remove(placement)
 
     def take_moves(self) -> list[tuple[Placement, Placement]]:
         """The moves so far, which can then no longer be undone."""

@@ -1,42 +1,34 @@
-"""Makes room for a workload, by moving as few others off one node as can be found."""
+"""Makes room for some workloads and gangs, in as few moves as can be found."""
 
-from collections.abc import Iterator, Sequence
-from itertools import combinations, islice
-
-import numpy as np
+from collections.abc import Sequence
 
 from moorage.fleet.copying import copy_of
 from moorage.fleet.fleet import Fleet
-from moorage.fleet.transaction import Transaction
-from moorage.model.records import Placement, spec_in
-from moorage.model.workload import Workload, WorkloadSpec, spec_of
-from moorage.placement.arrays import Mask
-from moorage.placement.filters.trace import could_pass_if_emptied
-from moorage.placement.node_account import NodeAccount
-from moorage.planning import bounds
+from moorage.fleet.gangs.search import Job
+from moorage.model.gangs import Gang
+from moorage.model.records import Placement
+from moorage.model.workload import Workload, spec_of
+from moorage.planning import bounds, clearing, gang_room
 from moorage.planning.draft import Draft, IsLate, steps
 from moorage.planning.plans import Outcome, Plan
 
-MOST_SETS = 100  # of one size, on one node
-NODES_TO_CLEAR = 12  # that are tried, for one workload that fits nowhere
 
-
-def plan(fleet: Fleet, wanted: Sequence[Workload], is_late: IsLate) -> Plan:
+def plan(fleet: Fleet, wanted: Sequence[Workload | Gang], is_late: IsLate) -> Plan:
     """For all of them at once, or with no steps at all."""
-    draft = Draft(copy_of(fleet, "tight"), is_late)
-    everywhere, outcomes, reason = draft.columns.present, [], ""
-    least = _fewest_moves(draft, max(wanted, key=draft.size)) if wanted else 0
-    missing, resource = bounds.left_out(draft.columns, wanted)
-    for workload in sorted(wanted, key=draft.size, reverse=True):
-        account = draft.engine.choose(workload)
-        if account is None and not missing:
-            account = make(draft, workload, everywhere) or _make_by_chains(draft, workload)
-        if account is None:
-            reason = _why_not(draft, workload, resource if missing else None)
-            outcomes = [Outcome(workload.name, workload.tenant, None, reason)]
+    draft, outcomes, reason = Draft(copy_of(fleet, "tight"), is_late), [], ""
+
+    def size(request: Workload | Gang) -> float:
+        return sum(map(draft.size, _members(request)))
+
+    least = _fewest_moves(draft, max(wanted, key=size)) if wanted else 0
+    missing, resource = bounds.left_out(draft.columns, [w for own in wanted for w in _members(own)])
+    for request in sorted(wanted, key=size, reverse=True):
+        placed = _place(draft, request, may_move=not missing)
+        if placed is None:
+            reason = _why_not(draft, request, resource if missing else None)
+            outcomes = [Outcome(request.name, request.tenant, None, reason)]
             break
-        draft.add(workload, account)
-        outcomes.append(Outcome(workload.name, workload.tenant, account.name))
+        outcomes += [Outcome(own.workload, own.tenant, own.node) for own in placed]
     moves = () if reason else steps(draft.moves)
     return Plan(
         goal="room",
@@ -51,131 +43,47 @@ def plan(fleet: Fleet, wanted: Sequence[Workload], is_late: IsLate) -> Plan:
     )
 
 
-def make(
-    draft: Draft, workload: Workload, allowed: Mask, *, nodes: int | None = None, most: int = 256
-) -> NodeAccount | None:
-    """One of the `allowed` nodes, which has room now. At `most` so many have moved, among those.
-
-    Only so many `nodes` are tried: those that lack least.
-    """
-    spec, options = spec_of(workload), []
-    has_somewhere: dict[tuple[WorkloadSpec, int], bool] = {}
-    for account in islice(_feasible_nodes(draft, spec, allowed), nodes):
-        if draft.is_late():
-            return None
-        movable = draft.movable(account)
-        if bounds.moves_for(draft.columns, account, workload, movable) is None:
-            continue
-        for placement in movable:
-            if (key := (spec_in(placement), account.row)) not in has_somewhere:
-                has_somewhere[key] = draft.target(placement, allowed) is not None
-        movable = [p for p in movable if has_somewhere[spec_in(p), account.row]]
-        if (least := bounds.moves_for(draft.columns, account, workload, movable)) is not None:
-            options.append((least, account, movable))
-    for count in range(1, most + 1):
-        for least, account, movable in options:
-            for leaving in _sets(account, movable, count) if least <= count <= len(movable) else ():
-                if draft.is_late():
-                    return None
-                if _clears(draft, spec, account, leaving, allowed):
-                    return account
-    return None
+def _members(request: Workload | Gang) -> Sequence[Workload]:
+    return request.members if isinstance(request, Gang) else [request]
 
 
-def _make_by_chains(draft: Draft, workload: Workload) -> NodeAccount | None:
-    """Where what must leave fits nowhere either, until others have moved aside for it."""
-    spec, everywhere = spec_of(workload), draft.columns.present
-    accounts = list(islice(_feasible_nodes(draft, spec, everywhere), NODES_TO_CLEAR))
-    for count in (1, 2, 3):
-        for account in accounts:
-            others = everywhere.copy()
-            others[account.row] = False
-            for leaving in _sets(account, draft.movable(account), count):
-                if draft.is_late():
-                    return None
-                if _clears(draft, spec, account, leaving, others, forcing=True):
-                    return account
-    return None
+def _place(draft: Draft, request: Workload | Gang, *, may_move: bool) -> list[Placement] | None:
+    if isinstance(request, Gang):
+        return gang_room.place(draft, Job.of(request)) if may_move else None
+    account = draft.engine.choose(request)
+    if account is None and may_move:
+        everywhere = draft.columns.present
+        account = clearing.make(draft, request, everywhere) or clearing.make_by_chains(
+            draft, request
+        )
+    return None if account is None else [draft.add(request, account)]
 
 
-def forced_target(draft: Draft, placement: Placement, allowed: Mask) -> NodeAccount | None:
-    """For one that fits nowhere now. Up to two others may have moved aside, even if it is None."""
-    make(draft, placement.request, allowed, nodes=NODES_TO_CLEAR, most=2)
-    return draft.target(placement, allowed)
-
-
-def _feasible_nodes(draft: Draft, spec: WorkloadSpec, allowed: Mask) -> Iterator[NodeAccount]:
-    columns = draft.columns
-    rows = np.flatnonzero(allowed & could_pass_if_emptied(draft.engine, draft.engine.filters(spec)))
-    lack = np.zeros(len(rows))
-    for resource, amount in spec.needs.items():
-        lack += np.maximum(1 - columns.room.get(resource, columns.zeros)[rows] / amount, 0)
-    return (columns.accounts[row] for row in rows[lack.argsort(kind="stable")].tolist())
-
-
-def _sets(
-    account: NodeAccount, movable: list[Placement], count: int
-) -> Iterator[tuple[Placement, ...]]:
-    """The largest first. For whole GPUs, also those on the devices that are easiest to clear."""
-    yield from islice(combinations(movable, count), MOST_SETS)
-    on_devices = [placement for placement in movable if placement.gpus]
-    if len(on_devices) >= count and len(movable) > count + 1:
-        sharers = [
-            sum(other.gpus == placement.gpus for other in on_devices) for placement in on_devices
-        ]
-        ranked = sorted(zip(sharers, on_devices, strict=True), key=lambda e: (e[0], e[1].gpus))
-        yield tuple(placement for _, placement in ranked[:count])
-
-
-def _clears(
-    draft: Draft,
-    spec: WorkloadSpec,
-    account: NodeAccount,
-    leaving: Sequence[Placement],
-    allowed: Mask,
-    *,
-    forcing: bool = False,
-) -> bool:
-    engine, kept = draft.engine, len(draft.moves)
-    with Transaction(draft.state) as what_if:
-        for placement in leaving:
-            what_if.remove(placement)
-        if not all(
-            room.passes_row(draft.columns, account.row) for room in engine.filters(spec).room
-        ):
-            return False
-    for placement in leaving:
-        target = draft.target(placement, allowed)
-        if target is None and forcing:
-            target = forced_target(draft, placement, allowed)
-        if target is None:
-            break
-        draft.move(placement, target)
-    else:
-        if engine.trace(spec).verdict(account.row) is None:
-            return True
-    draft.undo(kept)
-    return False
-
-
-def _fewest_moves(draft: Draft, workload: Workload) -> int | None:
+def _fewest_moves(draft: Draft, workload: Workload | Gang) -> int | None:
+    if isinstance(workload, Gang):
+        return min((least for least, _ in gang_room.options(draft, Job.of(workload))), default=None)
     if draft.engine.choose(workload) is not None:
         return 0
-    feasible = _feasible_nodes(draft, spec_of(workload), draft.columns.present)
+    feasible = clearing.feasible_nodes(draft, spec_of(workload), draft.columns.present)
     counts = (bounds.moves_for(draft.columns, b, workload, draft.movable(b)) for b in feasible)
     return min((max(count, 1) for count in counts if count is not None), default=None)
 
 
-def _why_not(draft: Draft, workload: Workload, short_of: str | None) -> str:
-    refusal = draft.engine.trace(spec_of(workload)).refusal(workload.name)
-    if not refusal.retryable:
+def _why_not(draft: Draft, workload: Workload | Gang, short_of: str | None) -> str:
+    if isinstance(workload, Gang):
+        message, is_hopeless = "has no room", False
+        where = f"No {workload.within} would have" if workload.within else "The fleet would have no"
+    else:
+        refusal = draft.engine.trace(spec_of(workload)).refusal(workload.name)
+        message, is_hopeless, where = refusal.message, not refusal.retryable, "No node would have"
+    if is_hopeless:
         cause = "It would fit no node, even an empty one"
     elif short_of:
         cause = f"All the free {short_of} of the fleet together is not enough"
     elif _fewest_moves(draft, workload) is None:
-        cause = "No node would have room, even without all of its movable workloads"
+        cause = f"{where} room, even without all of its movable workloads"
     elif draft.is_late():
         cause = "The search ran out of time"
     else:
         cause = "No place was found for what would have to move"
-    return f"{workload.name} {refusal.message}. {cause}"
+    return f"{workload.name} {message}. {cause}"
