@@ -10,7 +10,7 @@ from threading import Event
 
 from moorage import Node, Placement, Unavailable, Unplaceable, Workload
 from moorage.client import Client
-from moorage.server.leadership.leader_state import LeaderState
+from moorage.server.leadership.stored_state import StoredState
 from moorage.server.settings import Settings
 from moorage.store import open_store
 from tests import invariants
@@ -96,7 +96,7 @@ def audit(server, load):
     assert set(placings.values()) == {1}
 
     with closing(open_store(server.db)) as store:
-        stored = LeaderState(Settings(), store.load()).fleet
+        stored = StoredState(Settings(), store.load()).fleet
     invariants.check(stored)
     assert stored.placements() == list(live.values())
 

@@ -13,12 +13,12 @@ from moorage.fleet.tenants import quotas
 from moorage.fleet.transaction import Transaction
 from moorage.fleet.workloads import expiry
 from moorage.model.node import Report
+from moorage.model.records import ports_of
 from moorage.model.selectors import CrossTenantSelector
 from moorage.model.workload import key_of, spec_of
 from moorage.placement.affinity.labels import scoped
 from moorage.placement.columns import Columns
 from moorage.placement.node_account import NodeAccount
-from moorage.placement.ports import ports_of
 
 
 def check(fleet):

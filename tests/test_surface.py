@@ -10,8 +10,9 @@ from importlib import import_module
 from pathlib import Path
 
 import typer
+from typer.testing import CliRunner
 
-from moorage.cli import app
+from moorage.cli import build_app
 from moorage.server.routes import API
 from moorage.server.settings import FLEET, Settings
 
@@ -69,7 +70,7 @@ def surface():
         *sorted(python_names()),
         *sorted(routes()),
         f"settings: {' '.join([*Settings.__struct_fields__[:-1], *FLEET])}",
-        *command_lines(typer.main.get_command(app), "$ moorage"),
+        *command_lines(typer.main.get_command(build_app()), "$ moorage"),
     ]
 
 
@@ -78,7 +79,7 @@ def test_the_public_surface_is_the_pinned_one():
 
 
 def test_importing_the_library_loads_no_command_line_or_file_code():
-    code = "import sys, moorage; print(*sys.modules)"
+    code = "import sys; from moorage import Fleet; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "numpy" in loaded
     assert not {
@@ -95,3 +96,20 @@ def test_importing_the_library_loads_no_command_line_or_file_code():
 
 if __name__ == "__main__":
     print("\n".join(surface()))
+
+
+def test_a_command_that_needs_no_fleet_starts_without_numpy():
+    with_fleet = {"demo", "place", "explain", "rank", "capacity", "plan", "replay", "kube", "slurm"}
+    code = f"""if True:
+        import sys, moorage.client, moorage.routing, moorage.agent.loop, moorage.gateway.serving
+        from moorage.cli import COMMANDS, build_app
+        build_app(COMMANDS.keys() - {with_fleet})
+        print(*sys.modules)"""
+    assert "numpy" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_the_help_is_the_same_whichever_commands_are_loaded():
+    listed, loaded = (
+        CliRunner().invoke(app, ["--help"]).output for app in (build_app(()), build_app())
+    )
+    assert listed == loaded

@@ -1,8 +1,9 @@
 """Moorage: a scheduler for compute fleets. Start with `Fleet`."""
 
+from typing import TYPE_CHECKING
+
 from moorage.fleet.changes import Change, HistoryGone
-from moorage.fleet.fleet import Fleet
-from moorage.fleet.usage import UsageMeter
+from moorage.model import lazy as _lazy
 from moorage.model.deployments import (
     Deployment,
     DeploymentRecord,
@@ -39,7 +40,18 @@ from moorage.model.sharing import Promise, RecentUse, TenantShare, Waiting
 from moorage.model.tenant import Tenant
 from moorage.model.usage import HistoryEntry, Usage, UsageRow
 from moorage.model.workload import Workload
-from moorage.placement.strategies.custom import Candidates
+
+if TYPE_CHECKING:
+    from moorage.fleet.fleet import Fleet
+    from moorage.fleet.usage import UsageMeter
+    from moorage.placement.strategies.custom import Candidates
+else:  # these need NumPy, which a client, an agent or a gateway does not
+    __getattr__ = _lazy.exports(
+        __name__,
+        Fleet="fleet.fleet",
+        UsageMeter="fleet.usage",
+        Candidates="placement.strategies.custom",
+    )
 
 __all__ = [
     "UNBOUNDED",

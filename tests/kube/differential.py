@@ -30,7 +30,7 @@ from pathlib import Path
 
 import typer
 
-from moorage.cli import app
+from moorage.cli import build_app
 from moorage.cli.file_warnings import plain_warnings
 from moorage.model.errors import MoorageError
 from tests.kube import oracle, stand_ins
@@ -145,7 +145,7 @@ def _wait(cases, is_done, patience):
 
 @cache
 def _command():
-    return typer.main.get_command(app)
+    return typer.main.get_command(build_app())
 
 
 def _moorage(*arguments):

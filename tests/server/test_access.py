@@ -14,18 +14,23 @@ ROLES = ("admin", "read-only", "tenant", "gateway", "node", "join")
 # Written out apart from the server's own table. An administrator may call all but `join`.
 READS = """peek peek_gang explain rank capacity placement placements node nodes assignments drain_status
     pick queue summary tenants changes service services gateways overview gang gangs waiting shares
-    victims usage history deployments deployment"""
+    victims usage history deployments deployment search workload_list line timeline drain_list event_list"""
 ALLOWED = {
-    "read-only": f"{READS} stranded rollouts snapshot",
+    "read-only": f"{READS} stranded rollouts snapshot settings",
     "tenant": f"""{READS} place place_all confirm renew pause resume stop release put_node remove_node
         update_node report heartbeat drain undrain create_token tokens revoke_token place_gang
-        release_gang set_priority apply scale restart rollback remove_deployment logs""",
+        release_gang set_priority apply scale restart rollback remove_deployment logs
+        place_each confirm_each release_each""",
     "gateway": "service gateway_heartbeat sign_off_gateway",
     "node": "join heartbeat assignments serve_logs",
     "join": "join",
 }
 BODIES = {
     "place_all": {"workloads": [{"name": "w", "node": "rival.secret-node"}]},
+    "place_each": {"workloads": [{"name": "w", "node": "rival.secret-node"}]},
+    "confirm_each": {"workloads": [{"name": "secret-job"}]},
+    "release_each": {"workloads": [{"name": "secret-job"}]},
+    "update_settings": {"settings": {}},
     "place_gang": {"members": [{"name": "m", "node": "rival.secret-node"}]},
     "peek_gang": {"members": [{"name": "m", "node": "rival.secret-node"}]},
     "victims": {"workload": {"name": "w", "cpu": 4}},

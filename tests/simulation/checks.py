@@ -5,6 +5,7 @@ from collections import Counter
 from msgspec import structs
 
 from moorage import Gateway, NodeState, Placement, Rollout
+from moorage.fleet import kinds
 from tests import invariants
 
 QUOTA = {"acme": 16_000}  # millicores
@@ -129,6 +130,23 @@ def drained(fleet, state, machines, gateways):
             if not state.engine.accounts[name].fenced_by:
                 nodes = {node for each in gateways for _, node in each.workers + each.open}
                 assert name not in nodes, "drained, while a gateway sends there"
+
+
+def followed(leader, standby):
+    """After a commit. Only a heartbeat's figures may differ, since most are never stored."""
+
+    def held(state):
+        accounts = state.engine.accounts.values()
+        return {
+            **{kind.name: state.table(kind.type) for kind in kinds.KINDS},
+            "order": list(state.placements),
+            "nodes": [(own.name, own.machine, own.status, own.holds, own.free) for own in accounts],
+            "quotas": {name: +use for name, use in state.quotas.held.by_tenant.items() if +use},
+            "last": state.journal.last,
+        }
+
+    for (name, ours), theirs in zip(held(leader).items(), held(standby).values(), strict=True):
+        assert ours == theirs, f"the standby differs in its {name}"
 
 
 def reloaded(live, copy):

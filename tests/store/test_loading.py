@@ -14,7 +14,7 @@ from moorage import Node
 from moorage.fleet import kinds
 from moorage.formats import wire
 from moorage.server.leadership.elector import LeaderElector
-from moorage.server.leadership.leader_state import LeaderState
+from moorage.server.leadership.stored_state import StoredState
 from moorage.server.settings import Settings
 from moorage.store import backup, open_store
 from moorage.store.base import Row, StoreRefused
@@ -65,7 +65,7 @@ def test_an_unknown_field_at_any_depth_is_refused_by_name(snapshot):
             changed = msgspec.structs.replace(row, value=json.dumps(value))
             name = row.key.rpartition("\x1f")[2]
             with pytest.raises(StoreRefused, match=f"{row.kind} '.*{name}'.*novel"):
-                LeaderState(Settings(), snapshot._replace(rows=[changed]))
+                StoredState(Settings(), snapshot._replace(rows=[changed]))
             tried += 1
     assert tried > 45
 
@@ -79,7 +79,7 @@ def test_a_client_still_takes_what_a_store_refuses(snapshot):
 
 def test_a_trial_write_that_is_left_over_is_no_fault(snapshot):
     snapshot.rows.append(Row("probe", "", 0, 0.0, '"1"'))
-    assert len(LeaderState(Settings(), snapshot).fleet.nodes()) == 8
+    assert len(StoredState(Settings(), snapshot).fleet.nodes()) == 8
 
 
 SET = "UPDATE moorage_records SET"

@@ -16,11 +16,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from moorage.fleet.nodes.heartbeats import handle
 from moorage.formats import wire
 from moorage.model.deployments import REPLICA
 from moorage.model.errors import InvalidInput, MoorageError
-from moorage.model.records import Placement, spec_in
+from moorage.model.records import Placement, handle, spec_in
 
 # CUDA numbers the fastest device first unless told to number them as NVML does.
 _DEFAULTS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

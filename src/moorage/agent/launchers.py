@@ -17,8 +17,7 @@ from moorage.agent.commands import CommandFailed, environment
 from moorage.agent.run_folder import RunFolder
 from moorage.model.fields import quote
 from moorage.model.programs import RunMode
-from moorage.model.records import Placement, spec_in
-from moorage.placement.ports import ports_of
+from moorage.model.records import Placement, ports_of, spec_in
 
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH")
 TOKEN = "MOORAGE_RUN"

@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from threading import Event, Thread
 
-from moorage.fleet.nodes.heartbeats import handle
-from moorage.model.records import Placement, spec_in
+from moorage.model.records import Placement, handle, spec_in
 
 TIMEOUT = 5  # seconds
 SETTLE_SECONDS = 1  # for which one with no port must run

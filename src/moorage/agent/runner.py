@@ -14,9 +14,8 @@ import structlog
 
 from moorage.agent.commands import CommandFailed, grace_left
 from moorage.agent.state_file import StateFile
-from moorage.fleet.nodes.heartbeats import handle
 from moorage.model import limits
-from moorage.model.records import Placement
+from moorage.model.records import Placement, handle
 
 MOST_AT_ONCE = 16
 RETRY_SECONDS = 2.0  # before a command is run again for the same workload

@@ -23,11 +23,9 @@ from moorage.agent import supervisor
 from moorage.agent.commands import CommandFailed, grace_left
 from moorage.agent.launchers import Launch, Processes
 from moorage.agent.run_folder import RunFolder
-from moorage.fleet.nodes.heartbeats import handle
 from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.programs import Exit, Log
-from moorage.model.records import Placement, spec_in
-from moorage.placement.ports import ports_of
+from moorage.model.records import Placement, handle, ports_of, spec_in
 
 MOST_KEPT = 32  # folders of workloads that are over, for their logs
 MOST_EXITS = 24  # in one heartbeat

@@ -4,72 +4,73 @@ Exit status: 0 done, 1 a valid request that could not be met, 2 bad input, 3 a s
 """
 
 import io
+import os
 import sys
-from importlib.metadata import version
+from collections.abc import Container
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
-from moorage.cli import access, events, tenants, usage
-from moorage.cli.daemons import agent, gateway, kube, serve
-from moorage.cli.demo import tour
-from moorage.cli.deployments import apply, deployment
-from moorage.cli.drains import drain, roll
 from moorage.cli.file_warnings import plain_warnings
-from moorage.cli.nodes import node
-from moorage.cli.plans import plan
-from moorage.cli.replays import replay_jobs, replay_placement, replay_routing
-from moorage.cli.slurm import slurm, slurm_drain
-from moorage.cli.workloads import place, questions, workload
 from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
 from moorage.store.base import StoreRefused
 
-app = typer.Typer(
-    help="Place workloads, route requests and drain machines. Try: moorage demo",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(tour.demo)
-app.command()(place.place)
-app.command()(questions.explain)
-app.command()(questions.rank)
-app.command()(questions.capacity)
-app.add_typer(plan.app, name="plan")
-replay_placement.app.command()(replay_routing.routing)
-replay_placement.app.command()(replay_jobs.jobs)
-app.add_typer(replay_placement.app, name="replay")
-app.command()(serve.serve)
-app.command()(agent.agent)
-app.add_typer(gateway.app, name="gateway")
-slurm.app.command()(slurm_drain.drain)
-slurm.app.command()(slurm_drain.reboot)
-slurm.app.command()(kube.sync)
-app.add_typer(slurm.app, name="slurm")
-app.add_typer(kube.app, name="kube")
-for _command in (drain.drain, drain.undrain, drain.drained, drain.pick, roll.roll):
-    node.app.command()(_command)
-app.add_typer(node.app, name="node")
-app.add_typer(workload.app, name="workload")
-app.command()(apply.apply)
-app.add_typer(deployment.app, name="deployment")
-app.add_typer(tenants.app, name="tenant")
-app.add_typer(access.token_app, name="token")
-app.command()(usage.usage)
-app.command()(usage.history)
-app.command()(events.events)
-app.command()(serve.backup)
-app.command()(serve.restore)
+# Where each command is, and the first line of its help. Only the one that is run is imported.
+COMMANDS = {
+    "demo": ("demo.tour:demo", "Take a short tour on a sample fleet."),
+    "place": ("workloads.place:place", "Place workloads in order, and say why any is refused."),
+    "explain": (
+        "workloads.questions:explain",
+        "Show where a workload would go, and why not elsewhere.",
+    ),
+    "rank": (
+        "workloads.questions:rank",
+        "List every ready node by its score for a workload, best first.",
+    ),
+    "capacity": ("workloads.questions:capacity", "Count how many more of a workload fit."),
+    "serve": ("daemons.serve:serve", "Keep a fleet in a store, and serve it over HTTP."),
+    "agent": ("daemons.agent:agent", "Join this machine to a server, and keep it informed."),
+    "apply": (
+        "deployments.apply:apply",
+        "Make a server's deployments, nodes and tenants match a file: all of it, or nothing.",
+    ),
+    "usage": ("usage:usage", "Show resource-hours, including those of what still runs."),
+    "history": ("usage:history", "Show what happened to workloads, why, and who asked for it."),
+    "events": ("events:events", "Print a server's changes as they happen."),
+    "backup": ("daemons.serve:backup", "Save a store to one file, even while it is in use."),
+    "restore": ("daemons.serve:restore", "Fill a new store, of either kind, from a backup."),
+    "plan": ("plans.plan:app", "Plan moves on a copy of a fleet."),
+    "replay": ("replays.group:app", "Compare strategies, policies or queue orders on a trace."),
+    "gateway": (
+        "daemons.gateway:app",
+        "Route HTTP requests to the best worker, and stream the replies back.",
+    ),
+    "slurm": (
+        "slurm_group:app",
+        "Read and drain Slurm's nodes: over slurmrestd if it has a URL, else with scontrol.",
+    ),
+    "kube": ("daemons.kube:app", "Run beside Kubernetes."),
+    "node": ("node_group:app", "A server's nodes, and their drains."),
+    "workload": ("workloads.workload:app", "A server's workloads."),
+    "deployment": (
+        "deployments.deployment:app",
+        "A server's deployments. `moorage apply` makes them.",
+    ),
+    "tenant": ("tenants:app", "A server's tenants."),
+    "settings": ("settings:app", "A server's settings that change decisions."),
+    "token": ("access:token_app", "A server's tokens."),
+}
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"moorage {version('moorage')}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     _: Annotated[
         bool,
@@ -79,9 +80,34 @@ def _options(
     pass
 
 
+def build_app(wanted: Container[str] = COMMANDS) -> typer.Typer:
+    """A command that is not `wanted` is only listed."""
+    app = typer.Typer(
+        help="Place workloads, route requests and drain machines. Try: moorage demo",
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name, (place, summary) in COMMANDS.items():
+        if name not in wanted and place.endswith("app"):
+            app.add_typer(typer.Typer(help=summary, callback=lambda: None), name=name)
+        elif name not in wanted:
+            app.command(name, help=summary)(lambda: None)
+        elif isinstance(found := resolve_name(f"moorage.cli.{place}"), typer.Typer):
+            app.add_typer(found, name=name)
+        else:
+            app.command(name)(found)
+    return app
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show
+    words = sys.argv[1:] if arguments is None else arguments
+    first = [word for word in words if not word.startswith("-")][:1]
+    app = build_app(COMMANDS if "_MOORAGE_COMPLETE" in os.environ else first)
     try:
         with plain_warnings():
             app(arguments, prog_name="moorage")

@@ -9,11 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from moorage.fleet.fleet import Fleet, state_of
-from moorage.model.quantities import DEVICE, describe
+from moorage.model.quantities import describe
 from moorage.model.records import NodeState, Placement
 from moorage.model.workload import Workload, spec_of
-from moorage.placement import strategies
 
 MOST_ROWS = 30
 
@@ -127,13 +125,3 @@ def node_json(node: NodeState) -> dict[str, Any]:
         "holds": [{"owner": hold.owner, "reason": hold.reason} for hold in node.holds],
         "overbooked": node.overbooked,
     }
-
-
-def advise_on_gpus(fleet: Fleet) -> None:
-    engine = state_of(fleet).engine
-    if (
-        strategies.name_of(engine.strategy) == "binpack"
-        and engine.columns.capacity["gpu"].max() >= DEVICE
-    ):
-        note = "note: this fleet has GPUs, and binpack strands them; use --strategy tight"
-        console(stderr=True).print(Text(note, "yellow"))

@@ -9,7 +9,6 @@ from rich.text import Text
 from typer import Argument, Option
 
 from moorage.cli import display, options, remote
-from moorage.fleet.tenants import settings as tenant_settings
 from moorage.model import fields, quantities, selectors
 from moorage.model import tenant as tenancies
 from moorage.model.errors import InvalidInput
@@ -78,6 +77,8 @@ def set_tenant(
             tenancy=current.tenancy, locked=current.locked, quota={**current.quota}
         )
         tenant = client.put_tenant(name, **kept | changes)
+        from moorage.fleet.tenants import settings as tenant_settings
+
         for made in tenant_settings.new_parents(declared, tenant):
             display.warn(tenant_settings.new_parent_warning(made.name, declared.keys() - {name}))
         for warning in _warnings(client, tenant):

@@ -11,6 +11,7 @@ from urllib3 import BaseHTTPResponse
 
 from moorage.client import long_polls
 from moorage.client.blocking_http import BlockingHttp
+from moorage.client.bulk_verbs import BulkVerbs
 from moorage.client.exchange import (
     MOST_CALLS,
     Attempts,
@@ -35,7 +36,7 @@ _REOPEN_SECONDS = 0.1
 
 
 @with_verbs(blocking)
-class Client(Verbs, ServiceVerbs, UsageVerbs, Blocking):
+class Client(Verbs, BulkVerbs, ServiceVerbs, UsageVerbs, Blocking):
     """A server's fleet. It is safe to share between threads.
 
     `url` is one server or several, by default `MOORAGE_URL`, and `token` is by default
@@ -88,7 +89,7 @@ class Client(Verbs, ServiceVerbs, UsageVerbs, Blocking):
                 try:
                     response = self._http.open(message)
                     body = b"" if stream and response.status == 200 else self._http.read(response)
-                    attempts.check(response.status, body)
+                    attempts.check(response.status, body, response.headers.get("retry-after"))
                     return response, body
                 except _RETRIED as error:
                     pause = attempts.pause_after(error)
@@ -114,7 +115,7 @@ class Client(Verbs, ServiceVerbs, UsageVerbs, Blocking):
 
 
 @with_verbs(awaitable)
-class AsyncClient(Verbs, ServiceVerbs, UsageVerbs, Awaiting):
+class AsyncClient(Verbs, BulkVerbs, ServiceVerbs, UsageVerbs, Awaiting):
     """`Client`, for asyncio. It may be built outside an event loop, and used in several."""
 
     def __init__(
@@ -165,7 +166,7 @@ class AsyncClient(Verbs, ServiceVerbs, UsageVerbs, Awaiting):
                 try:
                     response = await http.open(message)
                     body = b"" if stream and response.status == 200 else await http.read(response)
-                    attempts.check(response.status, body)
+                    attempts.check(response.status, body, response.headers.get("retry-after"))
                     return response, body
                 except _RETRIED as error:
                     pause = attempts.pause_after(error)

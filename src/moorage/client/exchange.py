@@ -28,6 +28,7 @@ from moorage.model.errors import (
     InvalidInput,
     MoorageError,
     NotFound,
+    Overloaded,
     Refusal,
     Superseded,
     Unavailable,
@@ -205,10 +206,12 @@ class Attempts:
             servers.timeout + request.holds_for,
         )
 
-    def check(self, status: int, body: bytes) -> None:
+    def check(self, status: int, body: bytes, retry_after: str | None = None) -> None:
         """Raises the error of an answer. `Unavailable` means that it may be worth trying again."""
         error = None if 200 <= status < 300 else _error(status, body)
-        if not isinstance(error, Unavailable):
+        if isinstance(error, Overloaded) and retry_after and retry_after.isdecimal():
+            error.retry_after = max(int(retry_after[:6]), 0.1)
+        if isinstance(error, Overloaded) or not isinstance(error, Unavailable):
             self._servers.current, self._servers.answered_at = self._index, time.monotonic()
         if error is not None:
             raise error
@@ -217,6 +220,10 @@ class Attempts:
         """Seconds to wait before the next try, on the next server. Raises when there is to be none."""
         servers, now = self._servers, time.monotonic()
         self._first_failure = self._first_failure or now
+        if isinstance(error, Overloaded):  # every server would say the same, and nothing was done
+            if now + error.retry_after - self._first_failure > servers.retry_for:
+                raise error
+            return error.retry_after * random.uniform(1, 1.5)
         self._failures += 1
         unsent = isinstance(error, NoAnswer) and not error.sent
         hint = "; is the server running, and is MOORAGE_URL right?" if unsent else ""
@@ -238,9 +245,17 @@ def _error(status: int, body: bytes) -> MoorageError:
     try:
         problem = msgspec.json.decode(body, type=Problem)
     except msgspec.DecodeError:
-        return Unavailable(f"answered {status}, and not as a Moorage server does")
+        kind = Overloaded if status == 429 else Unavailable
+        return kind(f"answered {status}, and not as a Moorage server does")
+    return error_of(problem)
+
+
+def error_of(problem: Problem) -> MoorageError:
+    status = problem.status
     if problem.reasons is not None:
-        return Unplaceable(msgspec.json.decode(body, type=Refusal))
+        return Unplaceable(msgspec.convert(msgspec.to_builtins(problem), Refusal))
+    if problem.code == Overloaded.code:
+        return Overloaded(problem.detail)
     if status >= 500:
         return Unavailable(problem.detail)
     if status in _ERRORS:

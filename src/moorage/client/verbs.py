@@ -6,7 +6,7 @@ They mean what the methods of `Fleet` with the same names mean.
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 from urllib.parse import quote
 
 import msgspec
@@ -14,12 +14,18 @@ from msgspec import UNSET, UnsetType
 
 from moorage.client.exchange import EventReader, Request, Steps
 from moorage.client.methods import verb
-from moorage.fleet import copying
 from moorage.fleet.changes import Change
-from moorage.fleet.fleet import Fleet
 from moorage.fleet.kinds import Value
 from moorage.formats import wire
-from moorage.formats.bodies import Count, Items, NodeInfo, Page, Snapshot, addressable
+from moorage.formats.bodies import (
+    Count,
+    FleetSettings,
+    Items,
+    NodeInfo,
+    Page,
+    Snapshot,
+    addressable,
+)
 from moorage.model import fields, life, selectors
 from moorage.model.access import Role, Token, digest
 from moorage.model.drains import DrainStatus, Eviction, Rollout, gpu_indexes
@@ -45,6 +51,9 @@ from moorage.model.services import Gateway, GatewayState, Service, Traffic
 from moorage.model.sharing import TenantShare, Waiting
 from moorage.model.tenant import Tenancy, Tenant
 from moorage.model.workload import Workload
+
+if TYPE_CHECKING:
+    from moorage.fleet.fleet import Fleet
 
 T = TypeVar("T")
 LONGEST_POLL = 20
@@ -614,8 +623,10 @@ class Verbs:
     @verb
     def snapshot(
         self,
-    ) -> Steps[Fleet]:
+    ) -> Steps["Fleet"]:
         """A copy of the server's fleet without its queue, to try things on. Its clock stands still."""
+        from moorage.fleet import copying
+
         got = yield from _fetch(Snapshot, "GET", _path("snapshot"))
         values: list[Value] = [*got.tenants, *got.nodes, *got.workloads]
         return copying.fleet_of(values, got.last_change, got.settings)
@@ -631,3 +642,16 @@ class Verbs:
         reader = EventReader(after, None, follow=False)
         lines = (yield reader.request()).decode().split("\n")
         return [change for line in lines if (change := reader.feed(line))]
+
+    # The server
+
+    @verb
+    def settings(self) -> Steps[dict[str, Any]]:
+        """The fleet's, as `Fleet` takes them."""
+        return (yield from _fetch(FleetSettings, "GET", _path("settings"))).settings
+
+    @verb
+    def update_settings(self, /, **changes: Any) -> Steps[dict[str, Any]]:
+        """Change some for every server. None sets one back to its default."""
+        body = FleetSettings(changes)
+        return (yield from _fetch(FleetSettings, "PATCH", _path("settings"), body)).settings

@@ -22,11 +22,21 @@ from moorage.fleet.services import gateways
 from moorage.fleet.state import FleetState, Timing, key_from
 from moorage.fleet.tenants import settings as tenant_settings
 from moorage.fleet.workloads import adoption, amending, lifecycle, moving, placing, questions
-from moorage.model import drains, fields, life, limits, profiles, programs, selectors, services
+from moorage.model import (
+    bulk,
+    drains,
+    fields,
+    life,
+    limits,
+    profiles,
+    programs,
+    selectors,
+    services,
+)
 from moorage.model import tenant as tenants
 from moorage.model.deployments import Deployment, DeploymentState, Difference, replica_range
 from moorage.model.drains import DrainStatus, Eviction, Hold, Rollout
-from moorage.model.errors import InvalidInput
+from moorage.model.errors import InvalidInput, MoorageError
 from moorage.model.fields import field, optional
 from moorage.model.gangs import Gang, GangState
 from moorage.model.life import Duration
@@ -170,6 +180,12 @@ class Fleet:
         with self._cycle as state:
             return gangs.place_all(state, members)
 
+    def place_each(self, workloads: Iterable[Workload]) -> list[Placement | MoorageError]:
+        """`place` each, in order. One that fails has its error in the list, and stops no other."""
+        given = fields.listed("workloads", workloads)
+        with self._lock:
+            return bulk.each(given, self.place)
+
     def place_gang(self, gang: Gang) -> GangState:
         """Book room for every member, or for none. A gang with `wait` is queued rather than refused."""
         with self._lock:
@@ -256,6 +272,16 @@ class Fleet:
         with self._cycle as state:
             return lifecycle.confirm(state, state.placement(name, tenant, id))
 
+    def confirm_each(
+        self, workloads: Iterable[str | Placement | bulk.Named], *, tenant: str | None = None
+    ) -> list[Placement | MoorageError]:
+        """`confirm` each, as `place_each` places. A `Placement` gives its own tenant and `id`."""
+        given = bulk.named(workloads, tenant)
+        with self._lock:
+            return bulk.each(
+                given, lambda own: self.confirm(own.name, tenant=own.tenant, id=own.id)
+            )
+
     def renew(
         self,
         name: str,
@@ -331,6 +357,21 @@ class Fleet:
         with self._cycle as state:
             placement = state.find(name, tenant, id)
             return placement and lifecycle.release(state, placement, cause)
+
+    def release_each(
+        self,
+        workloads: Iterable[str | Placement | bulk.Named],
+        *,
+        tenant: str | None = None,
+        cause: Literal["released", "failed", "preempted"] = "released",
+    ) -> list[Placement | MoorageError | None]:
+        """`release` each, as `confirm_each` confirms."""
+        given = bulk.named(workloads, tenant)
+        cause = field("cause", fields.choice, cause, _CAUSES, "cause")
+        with self._lock:
+            return bulk.each(
+                given, lambda own: self.release(own.name, tenant=own.tenant, id=own.id, cause=cause)
+            )
 
     def set_priority(
         self, name: str, priority: int, *, tenant: str | None = None, id: int | None = None

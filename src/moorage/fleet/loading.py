@@ -8,7 +8,7 @@ from moorage.fleet import kinds
 from moorage.fleet.changes import Change
 from moorage.fleet.kinds import Value
 from moorage.fleet.nodes import health
-from moorage.fleet.state import FleetState
+from moorage.fleet.state import Controller, FleetState
 from moorage.model.records import NodeState, Placement, spec_in
 
 
@@ -16,11 +16,7 @@ def restore(state: FleetState, values: Iterable[Value], last_change: int) -> Non
     """Fill an empty fleet. Give the nodes in the order of joining. Each gets a fresh grace."""
     by_type: dict[type, list[Value]] = {kind.type: [] for kind in kinds.KINDS}
     for value in values:
-        if isinstance(value, NodeState) and value.status == "ready" and value.heartbeat:
-            value = structs.replace(value, missed_beats=0)
-        elif isinstance(value, Placement) and value.node and value.port is None:
-            value = _with_port(value)
-        by_type[type(value)].append(value)
+        by_type[type(value)].append(_as_loaded(value))
     by_type[Placement].sort(key=_order)
     state.engine.expect(len(by_type[NodeState]))
     state.journal.last = state.services.last_emptied = last_change
@@ -28,6 +24,22 @@ def restore(state: FleetState, values: Iterable[Value], last_change: int) -> Non
         for value in of_kind:
             state.apply(Change(last_change, "restored", value))
     health.forgive_silence(state)
+
+
+def follow(state: FleetState, controllers: Iterable[Controller], changes: list[Change]) -> None:
+    """Take the changes that another fleet has made since. This one decides nothing meanwhile."""
+    for change in changes:
+        state.apply(Change(change.number, change.cause, _as_loaded(change.value)))
+    for controller in controllers if changes else ():
+        controller.followed(state)
+
+
+def _as_loaded(value: Value) -> Value:
+    if isinstance(value, NodeState) and value.status == "ready" and value.heartbeat:
+        return structs.replace(value, missed_beats=0)
+    if isinstance(value, Placement) and value.node and value.port is None:
+        return _with_port(value)
+    return value
 
 
 def _with_port(placement: Placement) -> Placement:

@@ -18,6 +18,7 @@ class ServiceIndex:
         self.expected: dict[Key, dict[str, Expected]] = {}  # by the name of a deployment
         self.last_emptied = 0  # stands for the last change of every service that has no workers
         self._last_change: dict[Key, int] = {}
+        self.changed: set[Key] | None = None  # gathered for one who gives a set, and empties it
 
     def update(self, service: Key, placement: Placement, change: int) -> None:
         workers = self.workers.setdefault(service, {})
@@ -41,6 +42,8 @@ class ServiceIndex:
 
     def _note_change(self, service: Key, change: int) -> None:
         self._last_change[service] = change
+        if self.changed is not None:
+            self.changed.add(service)
         if service not in self.workers and service not in self.expected:
             del self._last_change[service]
             self.last_emptied = change
@@ -48,7 +51,7 @@ class ServiceIndex:
     def node_changed(self, placements: Iterable[Placement], change: int) -> None:
         """A node's holds and address bear on the workers that are there."""
         for service in filter(None, map(service_of, placements if self.workers else ())):
-            self._last_change[service] = change
+            self._note_change(service, change)
 
     def may_have_changed(self, service: Key, after: int) -> bool:
         return self._last_change.get(service, self.last_emptied) > after

@@ -108,6 +108,9 @@ class Controller:
     def gateway_reported(self, state: "FleetState", service: Key) -> None:
         """A gateway of that service has reported, or is gone."""
 
+    def followed(self, state: "FleetState") -> None:
+        """The changes so far were another fleet's, which has acted on them: drop the notes of them."""
+
     def reconcile(self, state: "FleetState") -> None:
         """Act on what it has noted."""
 

@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import UNSET, Struct, UnsetType
 
 from moorage.model.access import Role, Token
+from moorage.model.bulk import Named
 from moorage.model.deployments import Difference
 from moorage.model.drains import DrainStatus, Eviction, Link
 from moorage.model.errors import InvalidInput
@@ -19,6 +20,7 @@ from moorage.model.workload import Workload
 T = TypeVar("T")
 Quantities = dict[str, str | int | float]
 
+MAX_BATCH = 1_000  # workloads in one call
 HIDDEN = "another tenant's workload"  # what a tenant is shown in place of such a name
 
 
@@ -28,6 +30,16 @@ class Body(Struct, forbid_unknown_fields=True, kw_only=True, omit_defaults=True)
 
 class Workloads(Body):
     workloads: list[Workload]
+
+
+class NamedWorkloads(Body):
+    workloads: list[Named]
+
+
+class FleetSettings(Struct, forbid_unknown_fields=True):
+    """The arguments of `Fleet` that a server takes, as they are written in its file."""
+
+    settings: dict[str, Any]
 
 
 class NewGang(Body):
@@ -243,6 +255,13 @@ class Problem(Struct, omit_defaults=True):
     reasons: dict[str, int] | None = None
     retryable: bool | None = None
     proven: bool | None = None
+
+
+class Result(Struct, omit_defaults=True, gc=False):
+    """Of one workload in a call on many."""
+
+    placement: Placement | None = None
+    problem: Problem | None = None
 
 
 def addressable(name: str) -> str:

@@ -24,6 +24,7 @@ from moorage.model.workload import (
 )
 
 # The labels of a replica's workloads. That of REPLICA is its steady name, such as `llama-0`.
+MOST_FAILED_STARTS = 3  # after which an update stalls
 DEPLOYMENT, REPLICA, REVISION = "moorage/deployment", "moorage/replica", "moorage/revision"
 QUIET = 180  # seconds
 

@@ -55,6 +55,16 @@ class Unavailable(MoorageError):
     code = "unavailable"
 
 
+class Overloaded(Unavailable):
+    """A server, or the caller's share of it, is at a limit. Nothing was changed."""
+
+    code = "overloaded"
+
+    def __init__(self, message: str, retry_after: float = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class Denied(MoorageError):
     """The token is missing or wrong, or its role does not allow the call."""
 

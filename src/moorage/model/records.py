@@ -1,6 +1,6 @@
 """What a fleet answers with: frozen pictures of its state at one moment."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Literal
 
@@ -198,3 +198,15 @@ class Ranked(Struct, frozen=True):
     node: str
     score: float
     fits: bool
+
+
+def handle(placement: Placement) -> str:
+    """The name by which an agent knows a placement: safe in any command, and never used twice."""
+    return f"moorage-{placement.id}"
+
+
+def ports_of(placement: Placement) -> Iterator[int]:
+    if placement.port is not None:
+        yield placement.port
+    if (rank := placement.rank) and rank.index == 0 and rank.port is not None:
+        yield rank.port

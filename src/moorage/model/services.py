@@ -47,7 +47,8 @@ class Service(Struct, frozen=True, kw_only=True):
 class Traffic(Struct, frozen=True):
     """A worker that a gateway uses, or that it has dropped and still has requests open on.
 
-    It `was_used` if it was sent any request since the last report.
+    It `was_used` if it was sent any request since the last report. The counts from `requests` on are since
+    the gateway first had it: attempts, those that failed, prompts' blocks, and those thought to be cached.
     """
 
     worker: str
@@ -55,6 +56,10 @@ class Traffic(Struct, frozen=True):
     in_flight: int
     healthy: bool = True
     was_used: bool = False
+    requests: int = 0
+    errors: int = 0
+    blocks: int = 0
+    hits: int = 0
 
 
 class Gateway(Struct, frozen=True, kw_only=True):
@@ -89,4 +94,8 @@ def traffic(value: object) -> Traffic:
         fields.field("in_flight", fields.whole, value.in_flight, 0, 10**9),
         fields.field("healthy", fields.flag, value.healthy),
         fields.field("was_used", fields.flag, value.was_used),
+        *(
+            fields.field(key, fields.whole, getattr(value, key), 0, 2**53)
+            for key in ("requests", "errors", "blocks", "hits")
+        ),
     )

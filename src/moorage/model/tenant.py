@@ -15,6 +15,7 @@ from moorage.model.quantities import STANDARD
 
 Tenancy = Literal["shared", "dedicated", "either"]
 
+QUOTA_EXCEEDED = "quota_exceeded"  # the code of such a refusal
 WORKLOADS = "workloads"  # in a quota, the key for their number
 STANDARD_KEYS = (*STANDARD, WORKLOADS)
 

@@ -1,23 +1,16 @@
 """The ports that are booked at each address. Nodes with one address share them."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from itertools import chain
 
-from moorage.model.records import Placement
+from moorage.model.records import Placement, ports_of
 from moorage.placement.arrays import Mask
 from moorage.placement.columns import Columns
 from moorage.placement.node_account import NodeAccount
 
 MOST_FREED = 256  # ports that one address remembers, to give them out last
 MOST_MASKS = 64
-
-
-def ports_of(placement: Placement) -> Iterator[int]:
-    if placement.port is not None:
-        yield placement.port
-    if (rank := placement.rank) and rank.index == 0 and rank.port is not None:
-        yield rank.port
 
 
 def _address(account: NodeAccount) -> Hashable:

@@ -21,6 +21,7 @@ from moorage.server.http import dispatch, openapi, pages, problems, requests
 from moorage.server.http.calls import Route, Stream
 from moorage.server.http.dispatch import Headers, HttpResponse
 from moorage.server.http.forwarding import Forwarder
+from moorage.server.http.limits import Limits
 from moorage.server.leadership.elector import LeaderElector
 from moorage.server.routes import API, ROUTES
 
@@ -30,15 +31,15 @@ log = structlog.get_logger()
 
 
 class Handlers:
-    def __init__(self, elector: LeaderElector) -> None:
-        self._elector = elector
+    def __init__(self, elector: LeaderElector, limits: Limits) -> None:
+        self._elector, self._limits = elector, limits
         self.forwarder = Forwarder(elector.settings.tls_ca)
 
     def of(self, route: Route) -> Handler:
         async def handler(scope: HTTPScope, headers: Headers, receive: Receive) -> HttpResponse:
             leader = self._elector.leader
             if leader is not None:
-                return await dispatch.handle(leader, route, scope, headers, receive)
+                return await dispatch.handle(leader, self._limits, route, scope, headers, receive)
             body = await requests.raw_body(receive, headers)
             target = scope["raw_path"] + (
                 b"?" + scope["query_string"] if scope["query_string"] else b""
@@ -157,8 +158,8 @@ def _on_exception(request: Request[Any, Any, Any], error: Exception) -> Response
     )
 
 
-def application(elector: LeaderElector) -> Litestar:
-    handlers = Handlers(elector)
+def application(elector: LeaderElector, limits: Limits) -> Litestar:
+    handlers = Handlers(elector, limits)
     own = {
         "/healthz": handlers.healthz,
         "/readyz": handlers.readyz,

@@ -6,6 +6,7 @@ from typing import Any
 from prometheus_client import (
     CollectorRegistry,
     Counter,
+    Gauge,
     Histogram,
     ProcessCollector,
     generate_latest,
@@ -21,10 +22,12 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 class Metrics(Collector):
-    """`tenants` returns None while this server does not lead."""
+    """`tenants` returns None while this server does not lead, and `behind` unless it is a warm standby."""
 
-    def __init__(self, tenants: Callable[[], TenantMetrics | None]) -> None:
-        self._tenants = tenants
+    def __init__(
+        self, tenants: Callable[[], TenantMetrics | None], behind: Callable[[], int | None]
+    ) -> None:
+        self._tenants, self._behind = tenants, behind
         self._registry = registry = CollectorRegistry()
         self._requests = Histogram(
             "moorage_request_seconds",
@@ -39,6 +42,10 @@ class Metrics(Collector):
         self._changes = Counter("moorage_changes", "Changes stored.", registry=registry)
         self.failed_commits = Counter(
             "moorage_failed_commits", "Commits that ended a term.", registry=registry
+        )
+        self.connections, self.open_calls = (
+            Gauge(f"moorage_{name}", help, registry=registry)
+            for name, help in (("connections", "Of clients."), ("open_calls", "And streams."))
         )
         self._series: dict[tuple[str, str, int], Any] = {}  # `labels` is slow for every request
         ProcessCollector(registry=registry)
@@ -62,6 +69,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "moorage_leader", "1 on the server that leads.", int(tenants is not None)
         )
+        is_warm = self._behind() is not None
+        yield GaugeMetricFamily("moorage_standby", "1 on one that could take over.", int(is_warm))
         if tenants is None:
             return
         yield from tenants.collect()

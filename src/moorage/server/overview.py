@@ -15,6 +15,7 @@ import msgspec
 from moorage.fleet.drain import status
 from moorage.formats import wire
 from moorage.model.node import Machine
+from moorage.model.sharing import TenantShare
 from moorage.model.workload import Workload
 from moorage.placement.node_account import NodeAccount
 from moorage.server.leadership.leader_state import LeaderState
@@ -22,7 +23,7 @@ from moorage.server.leadership.leader_state import LeaderState
 MIN_PAUSE = 0.5
 MAX_PAUSE = 5
 MAX_TIME_SHARE = 0.005  # of the server's time, for making frames
-EVENTS = 50
+EVENTS = 6
 SAMPLE = 100  # stranded GPUs are measured against this many of the newest GPU workloads
 STRANDED_SECONDS = 5
 
@@ -82,17 +83,24 @@ class Overview:
             "summary": leader.fleet.summary(tenant=self._tenant),
             "stranded": self._stranded_gpu() if is_whole_fleet else None,
             "slurm": leader.slurm_counts if is_whole_fleet else None,
+            "share": None if is_whole_fleet else self._share(),
             "events": list(islice(self._events(), EVENTS)),
         }
         self.number += 1
         self._delta = self._encode(described, changed, removed)
+
+    def _share(self) -> TenantShare:
+        shares = self.leader.fleet.shares(tenant=self._tenant)
+        return next(
+            (own for own in shares if own.name == self._tenant), TenantShare(name=self._tenant)
+        )
 
     def _row(self, account: NodeAccount) -> tuple[Any, ...]:
         drain = ""
         if account.holds:
             drain = "drained" if status.is_drained(self.leader.state, account) else "draining"
         room, free = account.allocatable, account.free
-        percents = {r: 100 - 100 * free[r] // n for r, n in room.items() if n > 0}
+        percents = {r: 100 * (n - free[r]) // n for r, n in room.items() if n > 0}
         return (
             account.name,
             account.status,

@@ -17,12 +17,16 @@ from moorage.client import saved_tokens
 from moorage.model.access import digest, new_secret
 from moorage.server.app import application
 from moorage.server.external import sync, systems
+from moorage.server.http.connections import IDLE_SECONDS, Connections
+from moorage.server.http.limits import Limits
 from moorage.server.leadership.elector import LeaderElector
 from moorage.server.leadership.leader_state import LeaderState
 from moorage.server.settings import Settings
 from moorage.store import open_store
 
 STOP_SECONDS = 5
+OWN_FILES = 128
+MOST_UNCOMMITTED = 2_000  # changes, before a busy tenant is held to its share
 
 log = structlog.get_logger()
 
@@ -31,7 +35,6 @@ def serve(settings: Settings, admin_secret: str | None, *, new_admin: bool) -> N
     """Until SIGTERM or SIGINT. `admin_secret` is for a new store, or `new_admin`."""
     # A call's objects live until its commit. An earlier collection would only promote them.
     gc.set_threshold(20_000)
-    _allow_many_connections()
     store = open_store(settings.db)
     external_systems = systems.from_settings(settings)
     listening.trusting(settings.tls_ca)
@@ -71,11 +74,13 @@ def serve(settings: Settings, admin_secret: str | None, *, new_admin: bool) -> N
         uvloop.run(_run(LeaderElector(settings, store, advertised, on_started_leading), listener))
 
 
-def _allow_many_connections() -> None:
+def _most_connections(wanted: int) -> int:
     """Each agent and each wait keeps one open, and the usual soft limit is 1,024 files."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS reports a hard limit that it does not grant
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return wanted if files == resource.RLIM_INFINITY else min(wanted, max(files - OWN_FILES, 10))
 
 
 class _Server(uvicorn.Server):
@@ -87,9 +92,19 @@ class _Server(uvicorn.Server):
 
 async def _run(elector: LeaderElector, listener: socket.socket) -> None:
     settings = elector.settings
+    connections = Connections(_most_connections(settings.max_connections))
+    limits = Limits(
+        connections.most,
+        settings.tenant_calls,
+        settings.tenant_share,
+        lambda: elector.leader is not None and elector.leader.uncommitted > MOST_UNCOMMITTED,
+    )
+    elector.metrics.connections.set_function(lambda: connections.count)
+    elector.metrics.open_calls.set_function(lambda: limits.total_open)
     server = _Server(
         uvicorn.Config(
-            application(elector),
+            application(elector, limits),
+            http=connections.protocol(),
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
             ws="none",
@@ -97,7 +112,7 @@ async def _run(elector: LeaderElector, listener: socket.socket) -> None:
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=75,  # longer than the time between an agent's heartbeats
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=STOP_SECONDS,
         )
     )
@@ -115,7 +130,9 @@ async def _run(elector: LeaderElector, listener: socket.socket) -> None:
         timeout=1,
         return_when="FIRST_COMPLETED",
     )
+    sweeping = asyncio.create_task(connections.close_overdue())
     await server.serve([listener])
+    sweeping.cancel()
     electing.cancel()
     with suppress(asyncio.CancelledError):
         await electing

@@ -1,5 +1,6 @@
 """The server's settings: defaults, then a YAML or JSON file, then flags."""
 
+import inspect
 import ipaddress
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from msgspec import Struct
 from moorage import listening
 from moorage.fleet.fleet import Fleet
 from moorage.formats.text import disk, yaml_json
-from moorage.model import fields, life, profiles
+from moorage.model import fields, life, profiles, quantities
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field, quote
 from moorage.model.sharing import SharingSettings
@@ -30,6 +31,9 @@ FLEET = (
 )
 
 
+DEFAULTS = {key: inspect.signature(Fleet).parameters[key].default for key in FLEET}
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     db: str = "moorage.db"
     listen: tuple[str, int] = ("127.0.0.1", 7447)
@@ -42,6 +46,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     keep_history: float = 30 * 86_400
     keep_usage: float = 400 * 86_400
     tenants_in_metrics: int = 200
+    max_connections: int = 50_000
+    tenant_calls: int = 5_000
+    tenant_share: float = 0.25
     access_log: bool = False
     slurm: str | None = None  # "scontrol", or slurmrestd's URL
     slurm_token_file: str | None = None
@@ -64,6 +71,12 @@ def _network(value: object) -> Network:
         raise InvalidInput(f"expected a network such as 10.0.0.0/8, not {quote(value)}") from None
 
 
+def _share(value: object) -> float:
+    if not 0 < (share := quantities.ratio(value)) <= 1:
+        raise InvalidInput("must be above 0 and at most 1, such as 1/4")
+    return float(share)
+
+
 def _file(value: object) -> str:
     path = fields.name(value, 4_096)
     if not Path(path).is_file():
@@ -83,6 +96,9 @@ _PARSERS: dict[str, Any] = {
     "keep_history": life.duration,
     "keep_usage": life.duration,
     "tenants_in_metrics": lambda value: fields.whole(value, 0, 10_000),
+    "max_connections": lambda value: fields.whole(value, 10, 10**7),
+    "tenant_calls": lambda value: fields.whole(value, 1, 10**7),
+    "tenant_share": _share,
     "access_log": fields.flag,
     "slurm": lambda value: fields.name(value, 4_096),
     "slurm_token_file": _file,
@@ -91,9 +107,16 @@ _PARSERS: dict[str, Any] = {
 }
 
 
+def check_fleet(given: object) -> dict[str, Any]:
+    """Those that are not None."""
+    values = fields.record(given, FLEET)
+    Fleet(**values)
+    return values
+
+
 def _parse(given: object) -> dict[str, Any]:
     values = fields.record(given, (*_PARSERS, *FLEET))
-    Fleet(**{key: value for key, value in values.items() if key in FLEET})
+    check_fleet({key: value for key, value in values.items() if key in FLEET})
     return {
         key: value if key in FLEET else field(key, _PARSERS[key], value)
         for key, value in values.items()

@@ -5,7 +5,7 @@ Its methods block, and are called from one thread at a time. Any failure is `Una
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -187,3 +187,22 @@ class Store(ABC):
     @abstractmethod
     def close(self) -> None:
         """Give up leadership at once, if we have it."""
+
+
+class SharedStore(Store):
+    """One that several servers use. Those that do not lead follow it."""
+
+    @abstractmethod
+    def reader(self) -> "SharedStore": ...
+
+    @abstractmethod
+    def leader(self) -> str | None:
+        """The address of the server whose lease has not run out."""
+
+    @abstractmethod
+    def events(self, first: int, limit: int) -> tuple[int, list[StoredEvent]]:
+        """The last change, and the events from `first` on, as of one moment."""
+
+    @abstractmethod
+    def rows_except(self, kinds: Collection[str], after: int) -> list[Row]:
+        """Those of any other kind whose position is 0 or above `after`, by position."""

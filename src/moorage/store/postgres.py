@@ -9,7 +9,7 @@ stored as an escape character and then its UTF-8 in hex. No name or JSON starts 
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -29,8 +29,8 @@ from moorage.store.base import (
     HistoryQuery,
     Outdated,
     Row,
+    SharedStore,
     Snapshot,
-    Store,
     StoredEntry,
     StoredEvent,
     StoredTotal,
@@ -150,6 +150,20 @@ _COMMIT = f"""
         ON CONFLICT (day, key) DO UPDATE SET amount = old.amount + excluded.amount
     )
     SELECT 1 FROM fence"""
+_EVENTS = """
+    SELECT last, events.* FROM moorage_head LEFT JOIN (
+        SELECT * FROM moorage_events WHERE number >= %s ORDER BY number LIMIT %s
+    ) AS events ON true ORDER BY number"""
+# It steps through the primary key from one kind to the next, where DISTINCT would read every row.
+_KINDS = """
+    WITH RECURSIVE kinds (kind) AS (
+        SELECT min(kind) FROM moorage_records UNION ALL
+        SELECT (SELECT min(kind) FROM moorage_records WHERE kind > kinds.kind)
+        FROM kinds WHERE kind IS NOT NULL)
+    SELECT kind FROM kinds"""
+_ROWS = """
+    SELECT * FROM moorage_records WHERE kind = ANY (%s) AND (position = 0 OR position > %s)
+    ORDER BY position"""
 _LIVE = "SELECT * FROM moorage_records WHERE kind IN ('node', 'workload') AND expires IS NULL"
 _USAGE = """
     SELECT * FROM moorage_usage
@@ -172,7 +186,7 @@ _PRUNE = """
     DELETE FROM moorage_events USING fence WHERE number < %(oldest)s"""
 
 
-class PostgresStore(Store):
+class PostgresStore(SharedStore):
     def __init__(self, url: str) -> None:
         try:
             given = conninfo_to_dict(url)
@@ -190,11 +204,36 @@ class PostgresStore(Store):
         self._holder = secrets.token_hex(8)
         self._epoch = -1
 
-    def lead(self, address: str, *, migrate: bool = True) -> str | None:
-        # Of several hosts, only one that takes writes will do, whatever the URL prefers.
+    def _use_primary(self) -> None:
+        """Of several hosts, only one that takes writes will do, whatever the URL prefers."""
         if self._parameters.get("target_session_attrs") != "read-write":
             self._parameters["target_session_attrs"] = "read-write"
             self._disconnect()
+
+    def leader(self) -> str | None:
+        self._use_primary()
+        with self._session() as database:
+            found = database.execute(_LEADER).fetchone() if self._format(database) else None
+        return found and str(found[0])
+
+    def events(self, first: int, limit: int) -> tuple[int, list[StoredEvent]]:
+        with self._session() as database:
+            if not (self._has_seen_tables or self._format(database)):
+                return 0, []
+            found = database.execute(_EVENTS, [first, limit], prepare=True).fetchall()
+        last = only_head(self.name, list({row[0] for row in found}))
+        return last, self._typed([row[1:] for row in found if row[1] is not None], StoredEvent)
+
+    def rows_except(self, kinds: Collection[str], after: int) -> list[Row]:
+        with self._session() as database:
+            if not self._format(database):
+                return []
+            others = [kind for (kind,) in database.execute(_KINDS) if kind and kind not in kinds]
+            found = database.execute(_ROWS, [others, after], prepare=False).fetchall()
+        return self._typed(found, Row)
+
+    def lead(self, address: str, *, migrate: bool = True) -> str | None:
+        self._use_primary()
         with self._session() as database:
             version = self._format(database)
             if 0 < version < FORMAT:
@@ -272,7 +311,7 @@ class PostgresStore(Store):
 
     def reader(self) -> "PostgresStore":
         reader = PostgresStore(self._url)
-        reader._parameters = dict(self._parameters)  # a leader's reads must not go to a standby
+        reader._use_primary()
         return reader
 
     def history(self, query: HistoryQuery) -> list[StoredEntry]:

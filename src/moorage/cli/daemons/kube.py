@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 from moorage import kube, listening
-from moorage.cli import display, options
+from moorage.cli import display, local, options
 from moorage.cli.slurm import slurm as slurm_commands
 from moorage.fleet.fleet import Fleet
 from moorage.model import fields, life, selectors
@@ -33,7 +33,7 @@ Kubeconfig = Annotated[
 
 @app.command()
 def schedule(
-    strategy: options.StrategyName = None,
+    strategy: local.StrategyName = None,
     name: Annotated[str, Option(help="The schedulerName of our pods, and our Lease.")] = "moorage",
     kubeconfig: Kubeconfig = None,
     preempt: Annotated[
@@ -56,7 +56,7 @@ def schedule(
     """Bind the pods whose schedulerName is moorage."""
     new_fleet = partial(
         Fleet,
-        strategy=None if strategy is None else options.strategy(strategy),
+        strategy=None if strategy is None else local.strategy(strategy),
         history=10**9,  # the scheduler takes the change records as they come
         queue_order=field(
             "--queue-order", fields.choice, queue_order, get_args(QueueOrder), "order"

@@ -133,12 +133,12 @@ def restore(
     as_json: options.AsJson = False,
 ) -> None:
     """Fill a new store, of either kind, from a backup."""
-    from moorage.server.leadership.leader_state import LeaderState
+    from moorage.server.leadership.stored_state import StoredState
     from moorage.server.settings import Settings
 
     def check(snapshot: Snapshot) -> None:
         try:
-            LeaderState(Settings(), snapshot)
+            StoredState(Settings(), snapshot)
         except StoreRefused as error:
             raise StoreRefused(f"{file}: {error}; nothing was restored") from None
 

@@ -8,10 +8,12 @@ from typer import Option
 
 from moorage.cli import display, options
 from moorage.cli.replays.replay_placement import DEFAULT_LOAD, outcomes_json, print_outcomes
+from moorage.cli.workloads.answers import print_explanation
 from moorage.cli.workloads.place import print_result
-from moorage.cli.workloads.questions import print_explanation
+from moorage.demo import story
 from moorage.formats.fleet_file import FleetFile, read_fleet
 from moorage.formats.workloads_file import open_workloads
+from moorage.model.errors import InvalidInput
 from moorage.model.workload import Workload
 from moorage.replay.placement import Replay, mean
 
@@ -23,13 +25,18 @@ def demo(
     live: Annotated[
         bool, Option("--live", help="Run a simulated fleet with its dashboard, until Ctrl-C.")
     ] = False,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Of that dashboard. Default: any free port.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Take a short tour on a sample fleet."""
+    if listen is not None and not live:
+        raise InvalidInput("goes with --live", ("--listen",))
     if live:
         from moorage.cli.demo.live import run
 
-        run(as_json)
+        run(listen or "127.0.0.1:0", as_json)
         return
     fleet = read_fleet(SAMPLE / "fleet.yaml")
     jobs = open_workloads(SAMPLE / "workloads.yaml").jobs()
@@ -52,6 +59,7 @@ def demo(
                 "placements": [display.placement_json(placement) for placement in placed],
                 "refusal": explanation.refusal and structs.asdict(explanation.refusal),
                 "strategies": outcomes_json(outcomes),
+                "story": story.chapters(),
             }
         )
         return
@@ -69,7 +77,13 @@ def demo(
         "replay placement examples/cluster.csv examples/trace.csv --seeds 5",
     )
     print_outcomes(outcomes)
-    display.say("\nFor the dashboard, the gateway and a drain: moorage demo --live", "dim")
+    for number, (title, lines) in enumerate(story.chapters().items(), 4):
+        display.say(f"\n{number}. {title}", "bold cyan")
+        for line in lines:
+            display.say(line)
+    display.say(
+        "\nFor all this on a dashboard, with a gateway under load: moorage demo --live", "dim"
+    )
 
 
 def _heading(title: str, command: str) -> None:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from moorage.cli import display
-from moorage.fleet.deployments.replicas import MOST_FAILED_STARTS
-from moorage.model.deployments import DeploymentState, ReplicaFailure
+from moorage.model.deployments import MOST_FAILED_STARTS, DeploymentState, ReplicaFailure
 from moorage.model.workload import Key
 
 if TYPE_CHECKING:

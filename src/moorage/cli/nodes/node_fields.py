@@ -8,7 +8,6 @@ from typer import Option
 
 from moorage.cli import display, flags, options, remote
 from moorage.cli.nodes import node_names
-from moorage.cli.nodes.node_import import Import
 from moorage.cli.nodes.node_table import jobs_text, print_nodes
 from moorage.formats.bodies import NodeInfo
 from moorage.model import fields, quantities
@@ -46,6 +45,8 @@ def add(
     if names and file is None and not (unlinked or whole):
         imported, example = None, Node("example", **described)
     elif file is not None and not names and described.keys() <= {"share"}:
+        from moorage.cli.nodes.node_import import Import
+
         imported = Import(file, unlinked=unlinked, share=described.get("share"))
     else:
         raise InvalidInput(

@@ -9,7 +9,7 @@ import msgspec
 import typer
 from typer import Argument, Option
 
-from moorage.cli import display, flags, options, remote
+from moorage.cli import display, flags, local, options, remote
 from moorage.cli.plans import applying
 from moorage.fleet.fleet import Fleet
 from moorage.formats.fleet_file import FleetFile
@@ -17,8 +17,10 @@ from moorage.formats.text import disk
 from moorage.formats.text.document import file_error
 from moorage.formats.workloads_file import open_workloads
 from moorage.model import life, selectors
-from moorage.model.errors import InvalidInput
+from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.fields import field
+from moorage.model.gangs import Gang
+from moorage.model.workload import Workload
 from moorage.planning import consolidating, losing, room
 from moorage.planning.draft import IsLate
 from moorage.planning.plans import Plan, Step
@@ -38,6 +40,10 @@ def consolidate(
     wanted: Annotated[
         Path | None, Option("--for", metavar="WORKLOADS", help="Make room for these instead.")
     ] = None,
+    gang: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Make room for this gang, which waits on the server."),
+    ] = None,
     *,
     described: flags.Fields,
     max_moves: Annotated[
@@ -54,16 +60,24 @@ def consolidate(
     everything: options.AllRows = False,
 ) -> None:
     """Move movable workloads to empty nodes, or with --gpu and so on to make room for a request."""
+    if gang is not None and fleet_path is not None:
+        raise InvalidInput("is for a server; give a file's gang with --for", ("--gang",))
     if described.keys() == {"tenant"}:
         raise InvalidInput("goes with options such as --gpu 8", ("--tenant",))
-    if sum((wanted is not None, bool(described), max_moves is not None)) > 1:
-        raise InvalidInput("give only one of --for, --max-moves, and options such as --gpu 8")
-    requests = [flags.workload("the request", described)] if described else None
+    if sum((wanted is not None, gang is not None, bool(described), max_moves is not None)) > 1:
+        raise InvalidInput(
+            "give only one of --for, --gang, --max-moves, and options such as --gpu 8"
+        )
+    requests: list[Workload | Gang] | None = None
+    if described or gang is not None:
+        requests = [
+            _waiting_gang(gang) if gang is not None else flags.workload("the request", described)
+        ]
     max_wait = applying.check(fleet_path, out, timeout) if apply or out else 0
     fleet, source = _fleet_and_file(fleet_path, profile)
     if wanted is not None:
         jobs = open_workloads(wanted, source).jobs()
-        requests = [workload for job in jobs for workload in job.workloads]
+        requests = [own for job in jobs for own in ([job.gang] if job.gang else job.workloads)]
     if requests is None:
         plan = consolidating.plan(fleet, _deadline(time_limit), max_moves)
     else:
@@ -86,7 +100,11 @@ def lose(
 ) -> None:
     """Exit 0 if everything would still fit without those nodes."""
     among = field("SELECTOR", selectors.selector, selector)
-    plan = losing.plan(_fleet(fleet_path, profile), among, _deadline(time_limit))
+    fleet, gangs = _fleet(fleet_path, profile), None
+    if fleet_path is None:
+        with remote.client() as client:
+            gangs = client.gangs()
+    plan = losing.plan(fleet, among, _deadline(time_limit), gangs)
     _show(_without_file_ids(fleet_path, plan), as_json, everything)
     raise typer.Exit(int(not plan.met))
 
@@ -120,6 +138,15 @@ def apply(
         display.print_json({"moved": len(plan.steps)})
 
 
+def _waiting_gang(full_name: str) -> Gang:
+    name, tenant = remote.split_name(full_name, None)
+    with remote.client() as client:
+        found = client.gang(name, tenant=tenant)
+    if found.state != "queued":
+        raise Conflict(f"{full_name} does not wait: it is {found.state}")
+    return Gang(name, [member.request for member in found.placements], found.within, found.near)
+
+
 def _without_file_ids(path: Path | None, plan: Plan) -> Plan:
     """A file's workloads have no lasting ids."""
     bare = tuple(msgspec.structs.replace(step, id=None) for step in plan.steps)
@@ -132,7 +159,7 @@ def _fleet(path: Path | None, profile: str | None) -> Fleet:
 
 def _fleet_and_file(path: Path | None, profile: str | None) -> tuple[Fleet, FleetFile | None]:
     if path is not None:
-        return options.fleet(path, None, profile)
+        return local.fleet(path, None, profile)
     if profile is not None:
         raise InvalidInput("goes with a fleet file; a server has its own", ("--profile",))
     with remote.client() as client:

@@ -10,7 +10,7 @@ from msgspec import structs
 from rich.progress import Progress
 from typer import Argument, Option
 
-from moorage.cli import display, options
+from moorage.cli import display, local, options
 from moorage.fleet.fleet import Fleet
 from moorage.formats.job_logs.log import Causes, JobLog, LoggedJob
 from moorage.formats.job_logs.reading import read_job_log
@@ -58,7 +58,7 @@ def jobs(
     exact_limits: Annotated[
         bool, Option("--exact-limits", help="Make each job's time limit its run time.")
     ] = False,
-    strategy: options.StrategyName = None,
+    strategy: local.StrategyName = None,
     profile: options.ProfileName = None,
     plot: options.Plot = None,
     as_json: options.AsJson = False,
@@ -68,7 +68,7 @@ def jobs(
     orders = [fields.field("--order", fields.choice, n, ORDERS, "order") for n in _names(order)]
     tenant_by = fields.optional("--tenant-by", fields.choice, tenant_by, TENANT_BY, "field")
     settings: dict[str, Any] = {
-        "strategy": strategy and options.strategy(strategy),
+        "strategy": strategy and local.strategy(strategy),
         "checkpoint": fields.optional("--checkpoint", life.duration, checkpoint),
         "victim_order": fields.optional(
             "--victim-order", fields.choice, victim_order, VICTIM_ORDERS, "order"
@@ -78,7 +78,7 @@ def jobs(
         plotting.check(plot)
     with warnings.catch_warnings():  # what runs on the nodes now plays no part in a replay
         warnings.filterwarnings("ignore", ".*(GPUs are in use|counts? as used)", FileWarning)
-        fleet, _ = options.fleet(fleet_path, None, profile)
+        fleet, _ = local.fleet(fleet_path, None, profile)
     log = read_job_log(log_path)
     chosen = _with_tenants(log.jobs, tenant_by, _names(tenant))[:first]
     modelled = [(_modelled(job, preemptible, exact_limits), owner) for job, owner in chosen]

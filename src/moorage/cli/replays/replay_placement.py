@@ -7,7 +7,7 @@ import typer
 from msgspec import structs
 from rich.progress import Progress
 
-from moorage.cli import display, options
+from moorage.cli import display, local, options
 from moorage.formats.fleet_file import FleetFile
 from moorage.formats.workloads_file import open_workloads
 from moorage.model import fields
@@ -31,7 +31,7 @@ def placement(
     workloads_path: options.WorkloadsPath,
     strategy: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"{options.STRATEGY_HELP} Repeat it. Default: all."),
+        typer.Option(metavar="NAME", help=f"{local.STRATEGY_HELP} Repeat it. Default: all."),
     ] = None,
     profile: options.ProfileName = None,
     inflate: Annotated[
@@ -60,7 +60,7 @@ def placement(
     if plot is not None:
         plotting.check(plot)
     names = [name.strip() for given in strategy or BUILT_IN for name in given.split(",")]
-    strategies = {name: options.strategy(name) for name in names}
+    strategies = {name: local.strategy(name) for name in names}
     load = None if by_time else inflate or DEFAULT_LOAD
     resource = fields.optional("--resource", fields.name, resource)
     fleet = FleetFile(fleet_path)

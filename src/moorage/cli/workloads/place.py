@@ -1,16 +1,15 @@
 """`moorage place`."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from msgspec import structs
-from rich.text import Text
 
-from moorage.cli import display, options
+from moorage.cli import display, local, options
 from moorage.cli.nodes.node_table import print_nodes
+from moorage.cli.workloads.answers import Refused, print_refused, refused_members
 from moorage.fleet.fleet import Fleet, cycle_of
 from moorage.fleet.gangs import commands as gangs
 from moorage.formats import fleet_file
@@ -19,13 +18,11 @@ from moorage.model.errors import Conflict, InvalidInput, Refusal, Unplaceable
 from moorage.model.records import Placement
 from moorage.model.workload import Workload
 
-Refused = tuple[Workload, Refusal]
-
 
 def place(
     fleet_path: options.FleetPath,
     workloads_path: options.WorkloadsPath,
-    strategy: options.StrategyName = None,
+    strategy: local.StrategyName = None,
     profile: options.ProfileName = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FLEET", help="Write the resulting fleet here.")
@@ -36,7 +33,7 @@ def place(
     """Place workloads in order, and say why any is refused."""
     if out is not None:
         fleet_file.check_writable(out)
-    fleet, source = options.fleet(fleet_path, strategy, profile)
+    fleet, source = local.fleet(fleet_path, strategy, profile)
     placed, refused = _place_each(fleet, open_workloads(workloads_path, source))
     if out is not None:
         fleet_file.write_fleet(fleet, out)
@@ -50,7 +47,7 @@ def place(
         )
     else:
         print_result(fleet, placed, refused, everything)
-    display.advise_on_gpus(fleet)
+    local.advise_on_gpus(fleet)
     raise typer.Exit(1 if refused else 0)
 
 
@@ -87,17 +84,6 @@ def _place_job(fleet: Fleet, job: Job) -> list[Placement]:
         return state.members_of(gangs.place_gang(state, job.gang, may_wait=False))
 
 
-def refused_members(gang: Sequence[Workload], refusal: Refusal) -> list[Refused]:
-    return [(member, _for_member(member, refusal)) for member in gang]
-
-
-def _for_member(member: Workload, refusal: Refusal) -> Refusal:
-    if member.name == refusal.workload:
-        return refusal
-    message = f"its gang was refused: {refusal.workload} {refusal.message}"
-    return structs.replace(refusal, workload=member.name, message=message)
-
-
 def print_result(
     fleet: Fleet, placed: Sequence[Placement], refused: Sequence[Refused], everything: bool
 ) -> None:
@@ -120,24 +106,3 @@ def print_result(
         display.say()
         print_refused(refused, everything)
     display.say(f"\n{len(placed):,} placed, {len(refused):,} refused", "bold")
-
-
-def print_refused(refused: Sequence[Refused], everything: bool) -> None:
-    if refused:
-        runs = [list(run) for _, run in groupby(refused, lambda refusal: refusal[1].message)]
-        shown, hidden = display.head(
-            [[refusal] for refusal in refused] if everything else runs, everything
-        )
-        reasons = ((_names(run), refusal_text(run[0][1])) for run in shown)
-        display.print_table(["refused", "why"], reasons, hidden)
-
-
-def _names(run: Sequence[Refused]) -> str:
-    """Of workloads in a row that were refused in the same words."""
-    names = [display.name_text(workload) for workload, _ in run]
-    return "\n".join(names if len(names) <= 3 else [names[0], f"and {len(names) - 1:,} more"])
-
-
-def refusal_text(refusal: Refusal) -> Text:
-    never = "" if refusal.retryable else ", even on an empty fleet"
-    return Text.assemble(refusal.message, " ", (f"[{refusal.code}{never}]", "red"))

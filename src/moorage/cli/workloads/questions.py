@@ -2,14 +2,19 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import typer
 from msgspec import structs
 from rich.text import Text
 
-from moorage.cli import display, flags, options
-from moorage.cli.workloads.place import refusal_text
+from moorage.cli import display, flags, local, options
+from moorage.cli.workloads.answers import (
+    explanation_json,
+    print_explanation,
+    print_subject,
+    subject_json,
+)
 from moorage.fleet.fleet import Fleet
 from moorage.fleet.workloads.questions import MOST_TRIED
 from moorage.formats.fleet_file import FleetFile
@@ -43,7 +48,7 @@ def _question(answer: Answer) -> Callable[..., None]:
         workloads_path: Subjects = None,
         *,
         described: flags.Fields,
-        strategy: options.StrategyName = None,
+        strategy: local.StrategyName = None,
         profile: options.ProfileName = None,
         as_json: options.AsJson = False,
         everything: options.AllRows = False,
@@ -52,7 +57,7 @@ def _question(answer: Answer) -> Callable[..., None]:
             raise InvalidInput(
                 "give either a workloads file, or options such as --cpu 2 --memory 8Gi"
             )
-        fleet, source = options.fleet(fleet_path, strategy, profile)
+        fleet, source = local.fleet(fleet_path, strategy, profile)
         workloads, gangs = _subjects(workloads_path, described, source)
         answer(Question(fleet, workloads, gangs, as_json, everything))
 
@@ -84,7 +89,7 @@ def explain(asked: Question) -> None:
             if index:
                 display.say()
             print_explanation(workload, explanation, everything)
-    display.advise_on_gpus(fleet)
+    local.advise_on_gpus(fleet)
     raise typer.Exit(int(any(explanation.refusal for _, explanation in answers)))
 
 
@@ -103,39 +108,6 @@ def _refused_gang(fleet: Fleet, gang: list[Workload]) -> tuple[Workload, Explana
     return None
 
 
-def explanation_json(workload: Workload, explanation: Explanation) -> dict[str, Any]:
-    placement, refusal = explanation.placement, explanation.refusal
-    return {
-        **_subject_json(workload),
-        "node": placement and placement.node,
-        "gpus": placement and placement.gpus,
-        "refusal": refusal and structs.asdict(refusal),
-        "checked": explanation.checked,
-        "reasons": explanation.reasons,
-        "verdicts": explanation.verdicts,
-    }
-
-
-def print_explanation(workload: Workload, explanation: Explanation, everything: bool) -> None:
-    _print_subject(workload)
-    if placement := explanation.placement:
-        devices = f", on GPU {display.devices_text(placement)}" if placement.gpus else ""
-        display.say(f"would go to {placement.node}{devices}", "green")
-    if explanation.refusal:
-        display.console().print(refusal_text(explanation.refusal))
-    names: dict[str, list[str]] = {}
-    for name, verdict in explanation.verdicts.items():
-        names.setdefault(verdict, []).append(name)
-    fitting = explanation.checked - sum(explanation.reasons.values())
-    rows: list[list[display.Cell]] = []
-    for verdict, count in (*explanation.reasons.items(), ("fits", fitting)):
-        nodes = names.get(verdict, [])
-        listed = nodes if everything or len(nodes) <= 3 else [*nodes[:2], "..."]
-        share = display.bar(count / max(explanation.checked, 1))
-        rows.append([verdict, f"{count:,}", share, ", ".join(listed)])
-    display.print_table(["verdict", ">nodes", "", "which"], rows)
-
-
 @_question
 def rank(asked: Question) -> None:
     """List every ready node by its score for a workload, best first."""
@@ -143,7 +115,7 @@ def rank(asked: Question) -> None:
     answers = [(workload, fleet.rank(workload)) for workload in workloads]
     if as_json:
         rankings = [
-            _subject_json(workload) | {"nodes": list(map(structs.asdict, ranked))}
+            subject_json(workload) | {"nodes": list(map(structs.asdict, ranked))}
             for workload, ranked in answers
         ]
         display.print_json({"rankings": rankings})
@@ -151,7 +123,7 @@ def rank(asked: Question) -> None:
     for index, (workload, ranked) in enumerate(answers):
         if index:
             display.say()
-        _print_subject(workload)
+        print_subject(workload)
         shown, hidden = display.head(ranked, everything)
         rows: list[list[display.Cell]] = [
             [item.node, f"{item.score:.1f}", display.bar(item.score / 100, 20), _fits(item.fits)]
@@ -172,7 +144,7 @@ def capacity(asked: Question) -> None:
         (w, fleet.capacity(w, limit=MOST_TRIED if concerns_itself(w) else None)) for w in workloads
     ]
     if as_json:
-        counts = [_subject_json(workload) | {"capacity": count} for workload, count in answers]
+        counts = [subject_json(workload) | {"capacity": count} for workload, count in answers]
         display.print_json({"capacities": counts})
         return
     shown, hidden = display.head(answers, everything)
@@ -181,11 +153,3 @@ def capacity(asked: Question) -> None:
         for w, n in shown
     )
     display.print_table(["workload", "request", ">more that fit"], rows, hidden)
-
-
-def _subject_json(workload: Workload) -> dict[str, Any]:
-    return {"workload": workload.name, "tenant": workload.tenant}
-
-
-def _print_subject(workload: Workload) -> None:
-    display.say(f"{display.name_text(workload)}: {display.request_text(workload)}", "bold")

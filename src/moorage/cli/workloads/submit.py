@@ -1,7 +1,8 @@
 """`moorage workload place`: a workload, a gang, or those of a file."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,14 +12,13 @@ from typer import Argument, Option
 
 from moorage.cli import display, flags, options, remote, waiting
 from moorage.cli.workloads import gangs, line
-from moorage.cli.workloads.place import Refused, print_refused, refused_members
+from moorage.cli.workloads.answers import Refused, print_refused, refused_members
 from moorage.cli.workloads.placement_text import print_placements
-from moorage.fleet.tenants import quotas
-from moorage.formats.workloads_file import open_workloads
-from moorage.model import limits
-from moorage.model.errors import InvalidInput, Refusal, Unplaceable
+from moorage.model import bulk, limits
+from moorage.model.errors import InvalidInput, MoorageError, Refusal, Unplaceable
 from moorage.model.gangs import Gang, GangState
 from moorage.model.records import Placement, spec_in
+from moorage.model.tenant import QUOTA_EXCEEDED
 from moorage.model.workload import Workload, WorkloadSpec
 
 if TYPE_CHECKING:
@@ -81,6 +81,8 @@ def place(
         return _place_each([[workload]], max_wait, as_json)
     if file is None or name or described or queue or count or dry_run:
         raise InvalidInput("give either a name with options such as --cpu 2, or --file alone")
+    from moorage.formats.workloads_file import open_workloads
+
     jobs = [job.gang or job.workloads for job in open_workloads(file).jobs()]
     return _place_each([_willing_to_wait(job) if wait else job for job in jobs], max_wait, as_json)
 
@@ -89,15 +91,15 @@ def _place_each(jobs: Sequence[list[Workload] | Gang], max_wait: float, as_json:
     placed: list[Placement] = []
     refused: list[Refused] = []
     with remote.client() as client:
-        for job in jobs:
-            try:
-                if isinstance(job, Gang):
-                    placed += client.place_gang(job).placements
-                else:
-                    placed += client.place_all(job) if len(job) > 1 else [client.place(job[0])]
-            except Unplaceable as error:
-                members = job.members if isinstance(job, Gang) else job
-                refused += refused_members(members, error.refusal)
+        for job, result in zip(jobs, _submitted(client, jobs), strict=True):
+            if isinstance(result, Unplaceable):
+                refused += refused_members(
+                    job.members if isinstance(job, Gang) else job, result.refusal
+                )
+            elif isinstance(result, MoorageError):
+                raise result
+            else:
+                placed += result
         _warn_of_those_that_cannot_start(client, placed)
         if max_wait:
             end = time.monotonic() + max_wait
@@ -113,6 +115,26 @@ def _place_each(jobs: Sequence[list[Workload] | Gang], max_wait: float, as_json:
             if len(placed) == 1 and placed[0].state == "queued":
                 line.print_place_in_line(client, placed[0].workload, placed[0].tenant)
     raise typer.Exit(int(bool(refused or (max_wait and any(p.node is None for p in placed)))))
+
+
+def _submitted(
+    client: "Client", jobs: Sequence[list[Workload] | Gang]
+) -> Iterator[Sequence[Placement] | MoorageError]:
+    """The result of each job. Lone workloads that follow each other go in bulk."""
+
+    def place_whole(job: list[Workload] | Gang) -> Sequence[Placement]:
+        if isinstance(job, Gang):
+            return client.place_gang(job).placements
+        return client.place_all(job) if len(job) > 1 else [client.place(job[0])]
+
+    for is_lone, group in groupby(jobs, lambda job: isinstance(job, list) and len(job) == 1):
+        run = list(group)
+        if is_lone and len(run) > 1:
+            results = client.place_each(job[0] for job in run if isinstance(job, list))
+            yield from (own if isinstance(own, MoorageError) else [own] for own in results)
+        else:
+            for job in run:
+                yield from bulk.each([job], place_whole)
 
 
 def _place_gang(gang: Gang, max_wait: float, as_json: bool) -> None:
@@ -181,7 +203,7 @@ def _warn_if_gang_cannot_start(client: "Client", gang: GangState) -> None:
 
 
 def _warn_cannot_start(who: str, refusal: Refusal, why: str) -> None:
-    until = "the quota is raised" if refusal.code == quotas.CODE else "the nodes change"
+    until = "the quota is raised" if refusal.code == QUOTA_EXCEEDED else "the nodes change"
     display.warn(f"{who} cannot start until {until}: {why}")
 
 

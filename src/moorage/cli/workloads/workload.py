@@ -1,14 +1,14 @@
 """`moorage workload`."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 from typer import Argument, Option
 
 from moorage.cli import display, flags, options, remote, waiting
-from moorage.cli.workloads import ended, gangs, line, logs, questions, submit
+from moorage.cli.workloads import answers, ended, gangs, in_bulk, line, logs, submit
 from moorage.cli.workloads.placement_text import (
     print_placements,
     request_fields,
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 app = typer.Typer(help="A server's workloads.", no_args_is_help=True)
 
 Name = Annotated[str, Argument(metavar="NAME", help="Or TENANT/NAME, as listings print it.")]
+Names = Annotated[
+    list[str], Argument(metavar="NAME...", help="Or TENANT/NAME, as listings print it.")
+]
 Id = Annotated[int | None, Option("--id", help="Only if it is still this placement.")]
 UntilDone = Annotated[
     bool, Option("--wait", help="Block until its agent has done it. Exit 1 if that fails.")
@@ -116,7 +119,7 @@ def _print_why_queued(client: "Client", found: Placement) -> None:
             display.say(entry.message)
         if not entry.is_gang and entry.reason != "victims":
             display.say()
-            questions.print_explanation(found.request, answer, everything=False)
+            answers.print_explanation(found.request, answer, everything=False)
 
 
 @app.command()
@@ -131,9 +134,9 @@ def explain(
     with remote.client() as client:
         explanation = client.explain(workload)
     if as_json:
-        display.print_json({"explanations": [questions.explanation_json(workload, explanation)]})
+        display.print_json({"explanations": [answers.explanation_json(workload, explanation)]})
     else:
-        questions.print_explanation(workload, explanation, everything)
+        answers.print_explanation(workload, explanation, everything)
     raise typer.Exit(int(explanation.refusal is not None))
 
 
@@ -145,15 +148,6 @@ def _report(found: Placement, as_json: bool) -> None:
         remote.print_json(found)
     else:
         display.say(f"{display.name_text(found.request)} is {state_and_fault(found)}")
-
-
-def _for_workload_or_gang(verb: str) -> Callable[..., None]:
-    def command(
-        name: Name, tenant: remote.TenantName = None, id: Id = None, as_json: options.AsJson = False
-    ) -> None:
-        _act_on_each(verb, name, tenant, id, as_json)
-
-    return command
 
 
 def _act_on_each(
@@ -169,11 +163,22 @@ def _act_on_each(
         return gangs.report(gangs.refreshed(client, gang), as_json)
 
 
-for _verb, _help in {
-    "confirm": "Say that a reserved workload or gang is running.",
-    "stop": "Ask for a workload or gang to be stopped.",
-}.items():
-    app.command(_verb, help=_help)(_for_workload_or_gang(_verb))
+@app.command()
+def confirm(
+    names: Names, tenant: remote.TenantName = None, id: Id = None, as_json: options.AsJson = False
+) -> None:
+    """Say that a reserved workload or gang is running, or that several workloads are."""
+    if len(names) > 1:
+        return in_bulk.run("confirm_each", names, tenant, id, as_json)
+    return _act_on_each("confirm", names[0], tenant, id, as_json)
+
+
+@app.command()
+def stop(
+    name: Name, tenant: remote.TenantName = None, id: Id = None, as_json: options.AsJson = False
+) -> None:
+    """Ask for a workload or gang to be stopped."""
+    _act_on_each("stop", name, tenant, id, as_json)
 
 
 @app.command()
@@ -192,7 +197,7 @@ def renew(
 
 @app.command()
 def release(
-    name: Name,
+    names: Names,
     tenant: remote.TenantName = None,
     id: Id = None,
     cause: Annotated[
@@ -200,7 +205,10 @@ def release(
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Say that a workload or gang is gone."""
+    """Say that a workload or gang is gone, or that several workloads are."""
+    name, *others = names
+    if others:
+        return in_bulk.run("release_each", names, tenant, id, as_json, **options.given(cause=cause))
     bare_name, tenant = remote.split_name(name, tenant)
     given = options.given(tenant=tenant, cause=cause)
     with remote.client() as client:

@@ -77,6 +77,9 @@ class Deployments(Controller):
             if key in self._due_at or state.deployments[key].fallback:
                 self._wake(state, key)
 
+    def followed(self, state: FleetState) -> None:
+        self._due = {key: [] for key in self._due if key in state.deployments}
+
     def tick(self, state: FleetState) -> None:
         if (now := state.timing.clock()) >= self._next_due:
             for key in [key for key, at in self._due_at.items() if at <= now]:

@@ -11,11 +11,16 @@ from typing import NamedTuple
 from moorage.fleet import gateway_reports
 from moorage.fleet.state import FleetState
 from moorage.fleet.workloads import lifecycle
-from moorage.model.deployments import REPLICA, REVISION, DeploymentRecord, workers_of
+from moorage.model.deployments import (
+    MOST_FAILED_STARTS,
+    REPLICA,
+    REVISION,
+    DeploymentRecord,
+    workers_of,
+)
 from moorage.model.records import Placement, spec_in
 from moorage.model.workload import Key
 
-MOST_FAILED_STARTS = 3  # after which an update stalls
 UPDATED = "updated"  # the cause for which a copy stops in an update
 
 

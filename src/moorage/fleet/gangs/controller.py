@@ -61,6 +61,10 @@ class Gangs(Controller):
                 self._news.setdefault(key, [])
         self.reconcile(state)
 
+    def followed(self, state: FleetState) -> None:
+        self._news = {key: [] for key in self._news if self._is_stopping(state, key)}
+        self._confirmed.clear()
+
     def reconcile(self, state: FleetState) -> None:
         while self._news:
             key = next(iter(self._news))

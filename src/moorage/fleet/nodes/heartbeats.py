@@ -11,7 +11,7 @@ from moorage.fleet.workloads import lifecycle
 from moorage.model import limits
 from moorage.model.node import Agent, GpuUse, Report
 from moorage.model.programs import Exit
-from moorage.model.records import Assignments, Placement, is_pausing, is_resuming, spec_in
+from moorage.model.records import Assignments, Placement, handle, is_pausing, is_resuming, spec_in
 from moorage.placement.node_account import NodeAccount
 
 UNTRACKED_DRIFT = 0.05  # of allocatable; a smaller drift is used at once, but is not worth a record
@@ -27,11 +27,6 @@ class Listing(NamedTuple):
     seen: int
     unready: Mapping[str, str]  # those that are there and fail their `ready` check, with why
     exits: Mapping[str, Exit]
-
-
-def handle(placement: Placement) -> str:
-    """The name by which an agent knows a placement: safe in any command, and never used twice."""
-    return f"moorage-{placement.id}"
 
 
 def heartbeat(

@@ -111,6 +111,10 @@ class Queue(RetryController):
         if self.waiting.entries:
             self._flag(state, self.waiting.columns["has_claims"])
 
+    def followed(self, state: FleetState) -> None:
+        self._broken.clear()
+        self.reservations.lifted.clear()
+
     def budget_raised(self, state: FleetState) -> None:
         """A disruption budget allows more, so a search for victims that has failed may succeed."""
         self._flag(state, self.waiting.columns["waits_for"] != 0)

@@ -26,6 +26,12 @@ class LeavingWorkers(Controller):
             self._due[service] = None
             state.woken.add(self)
 
+    def followed(self, state: FleetState) -> None:
+        leaving, self._leaving = self._leaving, {}
+        for (tenant, _), names in leaving.items():
+            for worker in filter(None, (state.placements.get((tenant, name)) for name in names)):
+                self.placement_changed(state, None, worker)
+
     def tick(self, state: FleetState) -> None:
         self._due = dict.fromkeys(self._leaving)
         self.reconcile(state)

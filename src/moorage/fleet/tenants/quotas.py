@@ -17,11 +17,11 @@ from moorage.model.frozen import EMPTY
 from moorage.model.quantities import Amounts, describe
 from moorage.model.records import Placement, spec_in
 from moorage.model.selectors import Selector
-from moorage.model.tenant import WORKLOADS
+from moorage.model.tenant import QUOTA_EXCEEDED, WORKLOADS
 from moorage.model.workload import Workload, WorkloadSpec, spec_of
 from moorage.placement.filters.nodes import NodeQuota
 
-CODE = "quota_exceeded"
+CODE = QUOTA_EXCEEDED
 
 
 def usage_of(spec: WorkloadSpec, placement: Placement | None = None) -> dict[str, int]:

@@ -31,6 +31,17 @@ class Expiry(Controller):
                 heapq.heapify(self.heap)
             heapq.heappush(self.heap, (due_at(new), new.id, new.tenant or "", new.workload))
 
+    def followed(self, state: FleetState) -> None:
+        """Sets renewed timers again as they come due, or a takeover would have them all to do."""
+        now = state.timing.clock()
+        while self.heap and self.heap[0][0] <= now:
+            placement = _placement(state, self.heap[0])
+            if placement is not None and due_at(placement) <= now:
+                return
+            heapq.heappop(self.heap)
+            if placement is not None:
+                self.placement_changed(state, None, placement)
+
     def tick(self, state: FleetState) -> None:
         now = state.timing.clock()
         while self.heap and self.heap[0][0] <= now:

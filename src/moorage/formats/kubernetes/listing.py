@@ -7,7 +7,7 @@ its constraints are kept, one copy for all replicas, so that the largest cluster
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec import structs
@@ -32,7 +32,9 @@ from moorage.model.node import Node
 from moorage.model.records import State
 from moorage.model.selectors import Selector
 from moorage.model.workload import Workload, assemble, spec_of
-from moorage.placement.engine import Engine
+
+if TYPE_CHECKING:
+    from moorage.placement.engine import Engine
 
 NO_NAMESPACES = "picks namespaces by their labels, and none is listed; list namespaces too"
 
@@ -227,7 +229,7 @@ class Listing:
     def _own_translator(self) -> tuple[FileTranslator, list[Stock]]:
         return self.translator()
 
-    def stock(self, engine: Engine) -> None:
+    def stock(self, engine: "Engine") -> None:
         """Give a fleet the volumes and devices, with those that are allocated kept for good."""
         translator, stock = self._own_translator
         for kind, source, items in stock:

@@ -1,7 +1,9 @@
 """Keys for the blocks of a prompt. Each covers all before it, and is the same in every process."""
 
+import struct
 from array import array
 from collections.abc import Iterable
+from itertools import chain
 
 from xxhash import xxh3_64_intdigest
 
@@ -18,14 +20,19 @@ def of_text(text: str | None, before: int = 0) -> int:
     return xxh3_64_intdigest(text.encode(errors="surrogatepass"), before) if text else before
 
 
-def chain(data: bytes, end: int, size: int, key: int) -> list[int]:
-    """A key for each block of `size` bytes that starts before `end`. `key` is the one before them."""
-    return [key := xxh3_64_intdigest(data[at : at + size], key) for at in range(0, end, size)]
+def of_blocks(data: bytes, size: int, before: int) -> list[int]:
+    """Of each whole block of `size` bytes.
+
+    `keys` is read while it grows, so each key seeds the next. That takes half the time of a loop.
+    """
+    blocks = struct.iter_unpack(f"{size}s", memoryview(data)[: len(data) - len(data) % size])
+    keys = [before]
+    keys.extend(map(xxh3_64_intdigest, chain.from_iterable(blocks), keys))
+    return keys[1:]
 
 
 def of_tokens(packed: bytes, before: int) -> list[int]:
-    """Of the whole blocks only."""
-    return chain(packed, len(packed) - PACKED_BLOCK + 1, PACKED_BLOCK, before)
+    return of_blocks(packed, PACKED_BLOCK, before)
 
 
 def pack(tokens: Iterable[int]) -> bytes:

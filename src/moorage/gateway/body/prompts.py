@@ -59,7 +59,10 @@ def model_and_blocks(body: bytes, size: int) -> tuple[str | None, list[int]]:
     except UNREADABLE:
         name, namespace, text = model(body), b"", b"" if forms.boundary(body) else body
     root = block_keys.of(namespace, block_keys.of_text(name))
-    return name, block_keys.chain(text, min(len(text), MAX_PROMPT), size, root)
+    keys = block_keys.of_blocks(text := text[:MAX_PROMPT], size, root)
+    if rest := len(text) % size:
+        keys.append(block_keys.of(text[-rest:], keys[-1] if keys else root))
+    return name, keys
 
 
 def model_and_images(body: bytes) -> tuple[str | None, list[int]]:

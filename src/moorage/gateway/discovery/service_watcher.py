@@ -14,7 +14,7 @@ from moorage.backoff import LogOnce
 from moorage.client import AsyncClient
 from moorage.gateway.proxy import Proxy
 from moorage.gateway.upstream import targets
-from moorage.gateway.upstream.backend import Backend
+from moorage.gateway.upstream.backend import Backend, WorkerStats
 from moorage.model.errors import Denied, InvalidInput, MoorageError
 from moorage.model.services import Service, Traffic
 
@@ -138,9 +138,14 @@ class ServiceWatcher:
             if count != self._requests.get(b, 0)
         }
         return [
-            Traffic(name, node, count, name in healthy, name in used)
+            Traffic(name, node, count, name in healthy, name in used, *self._totals(name))
             for (name, node), count in counts.items()
         ]
+
+    def _totals(self, name: str) -> tuple[int, int, int, int]:
+        backend = self._proxy.backends.by_name.get(name)
+        stats = backend.stats if backend else WorkerStats()
+        return stats.requests, stats.errors.total(), stats.blocks, stats.hits
 
     def _requests_sent(self) -> dict[Backend, int]:
         return {

@@ -16,6 +16,7 @@ from moorage.model.drains import DrainStatus
 from moorage.model.errors import Denied, InvalidInput, NotFound
 from moorage.model.fields import quote
 from moorage.model.records import NodeState
+from moorage.server.http.limits import Ticket
 from moorage.server.leadership.leader_state import LeaderState
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -52,6 +53,7 @@ class Route:
     writes: bool = False
     idempotency_key: bool = False  # a repeat with the same Idempotency-Key gets the stored reply
     if_match: bool = False
+    is_essential: bool = False  # no limit refuses it
     waits: bool = False
 
 
@@ -81,6 +83,7 @@ class Call:
     query: Mapping[str, Any]
     headers: Mapping[bytes, bytes]
     body: Any
+    ticket: Ticket
     verify: bool = False  # the answer must not come from a server that has been deposed
 
     @property

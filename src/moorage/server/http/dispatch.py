@@ -1,13 +1,14 @@
 """One call on the leader: authenticate, run the route, wait for the commit, respond."""
 
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any, NamedTuple
 
 from litestar.types import HTTPScope, Receive
 from msgspec import structs
 
 from moorage.formats import wire
-from moorage.formats.bodies import Items, NodeInfo
+from moorage.formats.bodies import Items, NodeInfo, Result
 from moorage.model.access import Role, Token
 from moorage.model.deployments import DeploymentState
 from moorage.model.drains import DrainStatus
@@ -16,10 +17,13 @@ from moorage.model.gangs import GangState
 from moorage.model.records import Placement
 from moorage.server.http import privacy, problems, requests
 from moorage.server.http.calls import Call, Reply, Route, Stream
+from moorage.server.http.limits import Limits, Ticket
 from moorage.server.http.problems import Unauthenticated
 from moorage.server.leadership import idempotency
 from moorage.server.leadership.idempotency import StoredReply
 from moorage.server.leadership.leader_state import LeaderState
+
+COMMIT_SECONDS = 50e-6  # that a change takes to be stored, after its call has run
 
 Headers = Mapping[bytes, bytes]
 
@@ -38,7 +42,7 @@ def error_response(error: MoorageError) -> HttpResponse:
         problem.status,
         wire.encode(problem),
         problems.CONTENT_TYPE,
-        problems.headers(problem.status),
+        problems.headers(error),
     )
 
 
@@ -56,40 +60,63 @@ def authorize(caller: Token, roles: tuple[Role, ...]) -> None:
 
 
 async def handle(
-    leader: LeaderState, route: Route, scope: HTTPScope, headers: Headers, receive: Receive
+    leader: LeaderState,
+    limits: Limits,
+    route: Route,
+    scope: HTTPScope,
+    headers: Headers,
+    receive: Receive,
 ) -> HttpResponse:
     try:
-        result = await _run(leader, route, scope, headers, receive)
-    except MoorageError as error:
-        result = error_response(error)
-    await leader.wait_committed(verify=result.verify)
+        caller, _ = authenticate(leader, headers)  # so that no body is read without a valid token
+    except Unauthenticated:
+        await leader.wait_committed()
+        raise
+    ticket = limits.ticket(caller, is_essential=route.is_essential)
+    with ticket:
+        await ticket.check()
+        try:
+            result = await _run(leader, ticket, route, scope, headers, receive)
+        except MoorageError as error:
+            result = error_response(error)
+        await leader.wait_committed(verify=result.verify)
     return result
 
 
 async def _run(
-    leader: LeaderState, route: Route, scope: HTTPScope, headers: Headers, receive: Receive
+    leader: LeaderState,
+    ticket: Ticket,
+    route: Route,
+    scope: HTTPScope,
+    headers: Headers,
+    receive: Receive,
 ) -> HttpResponse:
-    authenticate(leader, headers)  # so that no body is read without a valid token
     raw = await requests.raw_body(receive, headers)
+    await ticket.turn(len(raw))
     caller, secret = authenticate(leader, headers)  # it may have been revoked meanwhile
     authorize(caller, route.roles)
     if b"%2f" in scope["raw_path"].lower():
         raise InvalidInput("a name cannot have /")
     if route.writes and not leader.writable:
         raise Unavailable("the store takes no writes; nothing was changed")
-    query = requests.query(route, scope["query_string"])
-    call = Call(
-        leader, caller, secret, scope["path_params"], query, headers, requests.body(route, raw)
-    )
+    began, before = monotonic(), leader.state.journal.last
+    try:
+        query, body = requests.query(route, scope["query_string"]), requests.body(route, raw)
+        call = Call(leader, caller, secret, scope["path_params"], query, headers, body, ticket)
+        if not route.waits:
+            result = _run_idempotent(call, route, scope, raw)
+    finally:
+        numbers = range(before + 1, leader.state.journal.last + 1)
+        ticket.charge(monotonic() - began + COMMIT_SECONDS * len(numbers))
     if route.waits:
-        result = _encode(call, await route.function(call))
-    else:
-        before = leader.state.journal.last
-        result = _run_idempotent(call, route, scope, raw)
-        if numbers := range(before + 1, leader.state.journal.last + 1):
-            verb = route.function.__name__
-            leader.history.note_call(numbers, call.caller_label, caller.tenant, verb)
+        result = await ticket.charging(_run_held(call, route))
+    elif numbers:
+        leader.history.note_call(numbers, call.caller_label, caller.tenant, route.function.__name__)
     return result._replace(verify=True) if call.verify else result
+
+
+async def _run_held(call: Call, route: Route) -> HttpResponse:
+    return _encode(call, await route.function(call))
 
 
 def _run_idempotent(call: Call, route: Route, scope: HTTPScope, raw: bytes) -> HttpResponse:
@@ -113,6 +140,7 @@ def _run_idempotent(call: Call, route: Route, scope: HTTPScope, raw: bytes) -> H
 
 def _encode(call: Call, result: Any) -> HttpResponse:
     if isinstance(result, Stream):
+        result = Stream(call.ticket.stream(result.chunks))
         return HttpResponse(200, result, "text/event-stream", {"cache-control": "no-store"})
     value, status = result if isinstance(result, Reply) else (result, 200)
     if value is None:
@@ -134,7 +162,7 @@ def _replay(call: Call, route: Route, earlier: StoredReply) -> HttpResponse:
     if isinstance(value, Placement):
         value = _current_placement(call.leader, value)
     elif isinstance(value, Items):
-        value = Items([_current_placement(call.leader, item) for item in value.items])
+        value = Items([_current_item(call.leader, item) for item in value.items])
     elif isinstance(value, GangState):
         value = _current_gang(call.leader, value)
     elif isinstance(value, DeploymentState):
@@ -144,6 +172,12 @@ def _replay(call: Call, route: Route, earlier: StoredReply) -> HttpResponse:
     elif isinstance(value, NodeInfo):
         value = call.node_info(call.fleet.node(value.name))
     return _encode(call, Reply(value, 202 if getattr(value, "state", "") == "queued" else 200))
+
+
+def _current_item(leader: LeaderState, then: Placement | Result) -> Placement | Result:
+    if isinstance(then, Placement):
+        return _current_placement(leader, then)
+    return Result(_current_placement(leader, then.placement)) if then.placement else then
 
 
 def _current_gang(leader: LeaderState, then: GangState) -> GangState:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import structs
 
 from moorage.formats import wire
-from moorage.formats.bodies import HIDDEN, Items, Page
+from moorage.formats.bodies import HIDDEN, Items, Page, Result
 from moorage.model.deployments import DeploymentState, Replica
 from moorage.model.gangs import GangState
 from moorage.model.records import Assignments, Placement
@@ -35,6 +35,8 @@ def as_seen_by(tenant: str, value: Any) -> Any:
         case GangState() | Assignments() | Replica():
             placements = tuple(_placement(tenant, placement) for placement in value.placements)
             return structs.replace(value, placements=placements)
+        case Result(placement=Placement() as placement):
+            return Result(_placement(tenant, placement))
         case Items() | Page():
             return structs.replace(value, items=[as_seen_by(tenant, item) for item in value.items])
     return value

@@ -12,10 +12,12 @@ from moorage.model.errors import (
     InvalidInput,
     MoorageError,
     NotFound,
+    Overloaded,
     Superseded,
     Unavailable,
     Unplaceable,
 )
+from moorage.server.http.limits import TooManyCalls
 
 CONTENT_TYPE = "application/problem+json"
 
@@ -38,6 +40,7 @@ _STATUSES: dict[type[MoorageError], int] = {  # a subclass comes before its base
     Conflict: 409,
     Unplaceable: 409,
     HistoryGone: 410,
+    TooManyCalls: 429,
     Unavailable: 503,
 }
 
@@ -56,5 +59,7 @@ def of(error: MoorageError) -> Problem:
     return problem
 
 
-def headers(status: int) -> dict[str, str]:
-    return {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(status, {})
+def headers(error: MoorageError) -> dict[str, str]:
+    if isinstance(error, Unavailable):
+        return {"retry-after": f"{error.retry_after:g}" if isinstance(error, Overloaded) else "1"}
+    return {"www-authenticate": "Bearer"} if isinstance(error, Unauthenticated) else {}

@@ -1,33 +1,35 @@
-"""Leader election: takes the store's lease or stands by, and reloads after the store fails."""
+"""Leader election: takes the store's lease or stands by, and reloads after the store fails.
+
+Where several servers can share the store, each loads and follows it first. Only then does it ask for the
+lease, so one that has just started never takes it from one that could serve at once.
+"""
 
 import asyncio
-import gc
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import structlog
 
 from moorage.backoff import LogOnce
 from moorage.fleet.usage import DAY_SECONDS
 from moorage.model.errors import InvalidInput, Unavailable
-from moorage.server.leadership import rows
+from moorage.server.leadership import follower, loading, stored_state
+from moorage.server.leadership.follower import Follower
 from moorage.server.leadership.leader_state import LeaderState
+from moorage.server.leadership.store_thread import LOAD_TIMEOUT, StoreThread
+from moorage.server.leadership.stored_state import Diverged, StoredState
 from moorage.server.metrics import Metrics
 from moorage.server.settings import Settings
-from moorage.store.base import Batch, Deposed, Outdated, Row, Snapshot, Store, StoreRefused, damaged
+from moorage.store.base import Batch, Deposed, Outdated, Row, SharedStore, Store, StoreRefused
 
-T = TypeVar("T")
-
-RETRY_SECONDS = 0.4
+RETRY_SECONDS = 0.4  # after a failure
+ASK_SECONDS = 0.1  # whether the lease is free
 RENEW_SECONDS = 1.0  # well inside PostgreSQL's lease
 TICK_SECONDS = 0.25
 PRUNE_SECONDS = 10.0
-COMMIT_TIMEOUT = 8.0
-LOAD_TIMEOUT = 600.0
 
 log = structlog.get_logger()
 
@@ -42,7 +44,11 @@ class LeaderElector:
     ) -> None:
         self.settings = settings
         self.address = address
-        self.metrics = Metrics(lambda: self.leader.tenant_metrics if self.leader else None)
+        self._follower = Follower(store, settings) if isinstance(store, SharedStore) else None
+        self.metrics = Metrics(
+            lambda: self.leader.tenant_metrics if self.leader else None,
+            lambda: self._follower.behind if self._follower else None,
+        )
         self.leader: LeaderState | None = None  # while we lead
         self.leader_url: str | None = None  # while another does
         self.leader_gone = asyncio.Event()  # set, and replaced, when `leader_url` changes
@@ -51,7 +57,8 @@ class LeaderElector:
         self.leader_known = asyncio.Event()  # we have led, or found who does
         self._store = store
         self._on_started_leading = on_started_leading
-        self._thread = ThreadPoolExecutor(1, "store")
+        self._thread = StoreThread(store)
+        self._call = self._thread.call
         self._write_failed = False
         self._last_committed = 0
 
@@ -60,18 +67,17 @@ class LeaderElector:
         try:
             while True:
                 try:
-                    leader_url = await self._try_to_lead()
-                    self._observe_leader(leader_url)
-                    if leader_url is None:
-                        await self._lead()
+                    await self._lead(await self._be_elected())
+                except Diverged as error:
+                    log.info("loading the fleet again", cause=str(error))
                 except Unavailable as error:
                     self._observe_leader(None)
                     self._log_error(error)
-                await asyncio.sleep(RETRY_SECONDS)
+                    await asyncio.sleep(RETRY_SECONDS)
         finally:
-            with suppress(Unavailable):
-                await self._call(self._store.close, timeout=2)
-            self._thread.shutdown(wait=False)
+            await self._thread.close()
+            if self._follower is not None:
+                await self._follower.close()
 
     def begin_shutdown(self) -> None:
         """Let streams and long polls end, so that the server can stop."""
@@ -80,24 +86,31 @@ class LeaderElector:
         if self.leader is not None:
             self.leader.feed.close()
 
-    async def _try_to_lead(self) -> str | None:
-        """An older store is migrated only once it has loaded, since that cannot be undone."""
+    async def _be_elected(self) -> StoredState:
+        store, standby = self._store, self._follower
+        if standby is None:
+            with suppress(Outdated):  # an older store is migrated only once it has loaded
+                await self._call(partial(store.lead, migrate=False), self.address)
+            stored = await follower.load(store, self._thread, self.settings)
+            await self._take_lease()
+            return stored
+        assert isinstance(store, SharedStore)
+        while True:
+            leader_url = await self._call(store.leader)
+            self._observe_leader(leader_url)
+            if standby.is_warm() and leader_url in (None, self.address):
+                if await self._take_lease() is None:
+                    return await standby.take_over()
+            elif self.leader_url is not None:
+                standby.warn_of_settings()
+            await asyncio.sleep(ASK_SECONDS if standby.is_warm() else ASK_SECONDS / 5)
+
+    async def _take_lease(self) -> str | None:
         try:
             return await self._call(partial(self._store.lead, migrate=False), self.address)
         except Outdated as error:
-            snapshot = await self._call(self._store.load, timeout=LOAD_TIMEOUT)
-            await asyncio.to_thread(self._new_state, snapshot)
             log.info("migrating", cause=str(error))
             return await self._call(self._store.lead, self.address, timeout=LOAD_TIMEOUT)
-
-    def _new_state(self, snapshot: Snapshot) -> LeaderState:
-        name = self._store.name
-        if snapshot.last and not snapshot.rows:  # a fleet always has an administrator's token
-            raise damaged(name, f"it has had {snapshot.last:,} changes, yet holds no rows")
-        try:
-            return LeaderState(self.settings, snapshot, self._store)
-        except StoreRefused as error:
-            raise damaged(name, str(error)) from None
 
     def _observe_leader(self, leader_url: str | None) -> None:
         # If the lease has this server's own address, it is that of an earlier process, now gone.
@@ -118,9 +131,11 @@ class LeaderElector:
                 "deposed" if isinstance(error, Deposed) else "store unavailable", cause=str(error)
             )
 
-    async def _lead(self) -> None:
+    async def _lead(self, stored: StoredState) -> None:
         self._errors.reset()
-        leader = await self._load()
+        if stored.feed.last < self._last_committed:  # as after a failover to a replica that lagged
+            log.error("the store has lost changes", had=self._last_committed, has=stored.feed.last)
+        leader = LeaderState(stored, self._store)
         leader.writable = not self._write_failed
         self.leader, why = leader, "the server is stopping"
         self.leader_known.set()
@@ -136,6 +151,9 @@ class LeaderElector:
             self._write_failed = not isinstance(error, Deposed)
             self.metrics.failed_commits.inc()
             raise
+        except Diverged as error:
+            why = str(error)
+            raise
         except (StoreRefused, InvalidInput):
             raise
         except Exception as error:  # a bug: memory may be wrong, so reload from the store
@@ -147,18 +165,6 @@ class LeaderElector:
             leader.health_log.flush()
             for task in tasks:
                 task.cancel()
-
-    async def _load(self) -> LeaderState:
-        gc.unfreeze()
-        gc.collect()  # free the previous `LeaderState` before loading another
-        snapshot = await self._call(self._store.load, timeout=LOAD_TIMEOUT)
-        if snapshot.last < self._last_committed:  # as after a failover to a standby that lagged
-            log.error("the store has lost changes", had=self._last_committed, has=snapshot.last)
-        loading = asyncio.create_task(asyncio.to_thread(self._new_state, snapshot))
-        while not (await asyncio.wait([loading], timeout=RENEW_SECONDS))[0]:
-            await self._call(self._store.commit, Batch(snapshot.last, snapshot.last, [], []))
-        gc.freeze()  # or each full collection walks the whole fleet, and stalls every caller
-        return loading.result()
 
     async def _commit(self, leader: LeaderState) -> None:
         pruned, has_old_history = time.monotonic(), True
@@ -173,6 +179,8 @@ class LeaderElector:
             leader.health_log.flush_if_due(started)
             if batch.rows:
                 self.metrics.committed(len(batch.events), time.monotonic() - started)
+            if leader.stored.has_new_settings:
+                raise Diverged(stored_state.NEW_SETTINGS)
             if not leader.writable:
                 await self._try_write(leader)
             elif started > pruned + PRUNE_SECONDS:
@@ -195,7 +203,7 @@ class LeaderElector:
         Otherwise, on a full disk, every caller's retry would cost a whole reload.
         """
         last = leader.feed.last
-        trial = Row(rows.PROBE, "", 0, 0.0, f'"{time.time():65536}"')
+        trial = Row(loading.PROBE, "", 0, 0.0, f'"{time.time():65536}"')
         try:
             await self._call(self._store.commit, Batch(last, last, [trial], []))
         except Deposed:
@@ -219,12 +227,3 @@ class LeaderElector:
                 leader.fleet.tick()
                 if leader.is_dirty:
                     leader.commit_requested.set()
-
-    async def _call(
-        self, method: Callable[..., T], *args: Any, timeout: float = COMMIT_TIMEOUT
-    ) -> T:
-        try:
-            async with asyncio.timeout(timeout):
-                return await asyncio.get_running_loop().run_in_executor(self._thread, method, *args)
-        except TimeoutError:
-            raise Unavailable(f"{self._store.name} did not answer in {timeout:g} s") from None

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from moorage.formats import wire
 from moorage.model.errors import Conflict
 from moorage.model.frozen import EMPTY
 from moorage.store.base import Row
@@ -41,9 +42,13 @@ class ReplyCache:
         self._kept: dict[str, OrderedDict[str, StoredReply]] = {}  # by owner, oldest first
         self._bytes: Counter[str] = Counter()
         self._total = 0
+        self.last_position = (
+            0  # each reply's row has a higher one, so a standby can read on from it
+        )
 
     def load(self, row: Row) -> None:
-        self._keep(row.key, msgspec.json.decode(row.value or "", type=StoredReply))
+        self._keep(row.key, wire.decode_whole(row.value or "", StoredReply))
+        self.last_position = max(self.last_position, row.position)
 
     def find(self, key: str, request: str) -> StoredReply | None:
         reply = self._kept.get(_owner(key), EMPTY).get(key)
@@ -55,9 +60,11 @@ class ReplyCache:
         now = self._clock()
         reply = StoredReply(request, body.decode(), now + KEPT_SECONDS)
         self._keep(key, reply)
-        self._save(
-            Row(KIND, key, int(now * 1_000), reply.expires, msgspec.json.encode(reply).decode())
-        )
+        position = self.last_position = max(int(now * 1e6), self.last_position + 1)
+        self._save(Row(KIND, key, position, reply.expires, msgspec.json.encode(reply).decode()))
+        self.trim()
+
+    def trim(self) -> None:
         while self._total > KEPT_BYTES:
             self._save(
                 Row(KIND, self._drop_oldest(self._bytes.most_common(1)[0][0]), 0, None, None)
@@ -74,6 +81,8 @@ class ReplyCache:
         owner = _owner(key)
         if owner not in self._kept:
             self._kept[owner] = OrderedDict()
+        if earlier := self._kept[owner].pop(key, None):  # a standby may not yet have dropped it
+            self._count(owner, -len(earlier.body) - _OVERHEAD)
         self._kept[owner][key] = reply
         self._count(owner, len(reply.body) + _OVERHEAD)
 

@@ -1,4 +1,4 @@
-"""What a leader holds in memory, loaded from the store each time that it is elected.
+"""What a leader holds in memory, from the moment that it is elected.
 
 Commands change memory at once, and many share one commit. Every response, even a read or a refusal,
 is computed from memory and then held back until that memory is committed. So no caller sees what
@@ -8,17 +8,19 @@ could still be lost. If a commit fails, the state is discarded and the leader is
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from itertools import chain
 
-from moorage.fleet.fleet import Fleet, state_of
-from moorage.fleet.loading import restore
+from moorage.fleet.fleet import state_of
+from moorage.fleet.nodes import health
 from moorage.model.errors import Unavailable
 from moorage.model.records import Placement
-from moorage.server.leadership import history, idempotency, loading, rows, tokens
-from moorage.server.leadership.feed import EventFeed
+from moorage.model.workload import Key
+from moorage.server.leadership import history, rows
+from moorage.server.leadership.feed import ServiceKey
 from moorage.server.leadership.health_log import HealthLog
 from moorage.server.leadership.log_relay import LogRelay
-from moorage.server.settings import Settings
-from moorage.store.base import Batch, Row, Snapshot, Store
+from moorage.server.leadership.stored_state import StoredState
+from moorage.store.base import Batch, Row, Store
 from moorage.tenant_metrics import TenantMetrics
 
 # After this long with no commit, as when the process was frozen, another server may lead.
@@ -26,43 +28,43 @@ LEASE_VALID_SECONDS = 2.0
 
 
 class LeaderState:
-    def __init__(self, settings: Settings, snapshot: Snapshot, store: Store | None = None) -> None:
-        self.settings = settings
+    def __init__(self, stored: StoredState, store: Store | None = None) -> None:
+        self.stored, self.settings = stored, stored.settings
         self.store = store  # for its `reader` only
-        self.fleet = Fleet(**settings.fleet, history=10**9)
-        self.state = state_of(self.fleet)
-        self.tokens = tokens.Tokens(self.save, time.time)
-        self.replies = idempotency.ReplyCache(self.save, time.time)
-        self.feed = EventFeed(snapshot.events, snapshot.last, settings.events_kept)
+        self.fleet, self.state, self.feed = stored.fleet, state_of(stored.fleet), stored.feed
+        self.tokens, self.replies = stored.tokens, stored.replies
         self.logs = LogRelay(self.feed)
         self.writable = True  # False from a failed commit until the store takes writes again
         self.commit_requested = asyncio.Event()
         self.slurm_counts: dict[str, int] | None = None  # by state, while Slurm answers
 
-        self._rows: dict[tuple[str, str], Row] = {}
-        self._last_batched = snapshot.last  # the last change that is in a commit, done or under way
-        self._loaded = snapshot.last
+        self._last_batched = (
+            self.feed.last
+        )  # the last change that is in a commit, done or under way
+        self._loaded = self.feed.last
         self._last_change_on: dict[str, int] = {}  # by node
         self._next_commit: list[asyncio.Future[None]] = []
         self._committing: list[asyncio.Future[None]] | None = None
         self._lease_valid_until = 0.0
         self._failure: str | None = None
 
-        upgraded_at = loading.upgrade_time(snapshot)
-        values = loading.read(snapshot, self.tokens, self.replies)
-        restore(self.state, values, snapshot.last)
-        self.health_log = HealthLog(values)
+        self._services_changed: set[Key] = set()
+        self.state.services.changed = self._services_changed
+        self.state.started_at = self.state.timing.monotonic()
+        health.forgive_silence(self.state)
+
+        if stored.fleet_settings != stored.stored_settings:
+            stored.save_settings(stored.fleet_settings)
+        upgraded_at, nodes = stored.upgraded_at, self.fleet.nodes()
         if upgraded_at is None and any(map(_has_no_start, self.state.placements.values())):
             upgraded_at = self.state.timing.clock()
-            self.save(Row(history.UPGRADE, "", 0, None, repr(upgraded_at)))
-        self.history = history.HistoryWriter(values, upgraded_at)
-        self.tenant_metrics = TenantMetrics(self.fleet, settings.tenants_in_metrics)
+            stored.save(Row(history.UPGRADE, "", 0, None, repr(upgraded_at)))
+        self.history, self.health_log = history.HistoryWriter(nodes, upgraded_at), HealthLog(nodes)
+        self.tenant_metrics = TenantMetrics(self.fleet, self.settings.tenants_in_metrics)
 
-    def save(self, row: Row) -> None:
-        """Put a row in the next commit."""
-        earlier = self._rows.get((row.kind, row.key))
-        row.position = max(row.position, earlier.position) if earlier else row.position
-        self._rows[row.kind, row.key] = row
+    @property
+    def uncommitted(self) -> int:
+        return self.state.journal.last - self.feed.last
 
     def changed_nodes(self, after: int) -> list[str]:
         return [node for node, change in self._last_change_on.items() if change > after]
@@ -73,7 +75,7 @@ class LeaderState:
 
     @property
     def is_dirty(self) -> bool:
-        return self.state.journal.last > self._last_batched or bool(self._rows)
+        return self.state.journal.last > self._last_batched or bool(self.stored.unsaved)
 
     async def wait_committed(self, *, verify: bool = False) -> None:
         """Wait until every change so far is committed. `verify` also checks that we still lead."""
@@ -96,13 +98,14 @@ class LeaderState:
         events = []
         for change in changes:
             row, event = rows.stored(change, now, self.state.timing.keep_ended)
-            self.save(row)
+            self.stored.save(row)
             events.append(event)
         last, past = self.state.journal.last, self.history.rows(changes, now)
-        batch = Batch(self._last_batched, last, list(self._rows.values()), events, *past)
-        self._rows, self._last_batched = {}, batch.last
+        batch = Batch(self._last_batched, last, list(self.stored.unsaved.values()), events, *past)
+        self.stored.unsaved, self._last_batched = {}, batch.last
         self._committing, self._next_commit = self._next_commit, []
-        braked = frozenset(self.state.agents.braked)
+        braked, services = frozenset(self.state.agents.braked), [*self._services_changed]
+        self._services_changed.clear()
 
         await write(batch)
 
@@ -115,7 +118,8 @@ class LeaderState:
             else:
                 self._last_change_on.pop(node, None)
         if events:
-            self.feed.publish(events, rows.watch_keys(changes) if self.feed.is_watched else ())
+            keys = chain(rows.watch_keys(changes, events), map(ServiceKey, services))
+            self.feed.publish(events, keys if self.feed.is_watched else ())
         waiters, self._committing = self._committing, None
         for future in waiters:
             if not future.done():

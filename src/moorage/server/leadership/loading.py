@@ -1,27 +1,38 @@
 """Reads what a store holds. Nothing is skipped: whatever is not understood raises `StoreRefused`."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from moorage.fleet import kinds
+from moorage.fleet.changes import Change
 from moorage.fleet.kinds import Value
 from moorage.formats import wire
 from moorage.model.records import NodeState, Placement
-from moorage.server.leadership import history, idempotency, rows, tokens
-from moorage.store.base import Row, Snapshot, StoreRefused
+from moorage.server.leadership import rows
+from moorage.store.base import Row, Snapshot, StoredEvent, StoreRefused
+
+PROBE = "probe"  # the kind of a trial write, which holds nothing
 
 
-def upgrade_time(snapshot: Snapshot) -> float | None:
-    for row in snapshot.rows:
-        if row.kind == history.UPGRADE:
-            try:
-                return wire.decode_whole(row.value or "", float)
-            except ValueError as error:
-                raise _unreadable(row.kind, row.key, str(error)) from None
-    return None
+@contextmanager
+def reading(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise _unreadable(row.kind, row.key, str(error)) from None
 
 
-def read(
-    snapshot: Snapshot, known_tokens: tokens.Tokens, known_replies: idempotency.ReplyCache
-) -> list[Value]:
-    """The fleet's values, in order. Tokens and replies are loaded into those given.
+def change_of(event: StoredEvent) -> Change:
+    try:
+        own = wire.decode(event.body, wire.Event)
+        value = wire.decode_whole(bytes(own.value).decode(), kinds.BY_NAME[own.kind].type)
+    except (ValueError, KeyError) as error:
+        raise StoreRefused(f"event {event.number} cannot be read: {error}") from None
+    return Change(event.number, own.cause, value)
+
+
+def read(snapshot: Snapshot, load_other: Callable[[Row], None]) -> list[Value]:
+    """The fleet's values, in order. Each other row is given to `load_other`.
 
     This empties `snapshot.rows`: letting go of each row as it is read halves the peak of memory.
     """
@@ -33,13 +44,8 @@ def read(
         try:
             if row.kind in kinds.BY_NAME:
                 values.append(_value_of(row))
-            elif row.kind == tokens.KIND:
-                known_tokens.load(row)
-            elif row.kind == idempotency.KIND:
-                wire.decode_whole(row.value or "", idempotency.StoredReply)
-                known_replies.load(row)
-            elif row.kind not in (rows.PROBE, history.UPGRADE):
-                raise ValueError("this Moorage does not know that kind of row")
+            else:
+                load_other(row)
         except ValueError as error:
             raise _unreadable(row.kind, row.key, str(error)) from None
     _check_nodes(values)

@@ -9,10 +9,8 @@ from moorage.fleet.changes import Change
 from moorage.fleet.kinds import Value
 from moorage.formats import wire
 from moorage.model.records import NodeState, Placement
-from moorage.server.leadership.feed import NodeKey
+from moorage.server.leadership.feed import NodeKey, TenantKey
 from moorage.store.base import Row, StoredEvent
-
-PROBE = "probe"  # the kind of a trial write, which holds nothing
 
 
 def key_of(value: Value) -> str:
@@ -41,9 +39,10 @@ def node_of(change: Change) -> str:
     return value.name if isinstance(value, NodeState) else getattr(value, "node", None) or ""
 
 
-def watch_keys(changes: list[Change]) -> Iterator[Hashable]:
-    """The keys of the long polls that these changes wake: their nodes, and their workloads."""
+def watch_keys(changes: list[Change], events: list[StoredEvent]) -> Iterator[Hashable]:
+    """Those of the changes' tenants, nodes and workloads."""
+    yield from map(TenantKey, {event.tenant for event in events})
+    yield from map(NodeKey, set(map(node_of, changes)))
     for change in changes:
-        yield NodeKey(node_of(change))
         if isinstance(change.value, Placement):
             yield change.value.tenant, change.value.workload

@@ -8,7 +8,7 @@ from moorage.formats import wire
 from moorage.model import fields
 from moorage.server.http import privacy
 from moorage.server.http.calls import READERS, TENANT, Call, Stream, route
-from moorage.server.leadership.feed import ANY_CHANGE
+from moorage.server.leadership.feed import ANY_CHANGE, TenantKey
 from moorage.store.base import StoredEvent
 
 CHUNK = 256  # events
@@ -54,6 +54,8 @@ async def _follow(
         elif not forever:
             return
         else:
-            await feed.wait(ANY_CHANGE, QUIET_SECONDS)
+            after = await feed.wait(
+                ANY_CHANGE if tenant is None else TenantKey(tenant), QUIET_SECONDS
+            )
             if feed.last == after:
                 yield b"id: %d\n\n" % after

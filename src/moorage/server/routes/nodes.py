@@ -205,6 +205,7 @@ def report(call: Call) -> NodeInfo:
     Assignments,
     body=Heartbeat,
     idempotency_key=False,
+    is_essential=True,
 )
 def heartbeat(call: Call) -> Assignments:
     """Say that a node is alive, and get its assignments. This also renews its credential."""

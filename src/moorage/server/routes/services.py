@@ -1,6 +1,5 @@
 """Services, and the gateways that follow them."""
 
-import asyncio
 import time
 
 from msgspec import structs
@@ -8,7 +7,7 @@ from msgspec import structs
 from moorage.formats.bodies import GatewayHeartbeat, Page
 from moorage.model.services import Gateway, GatewayState, Service
 from moorage.server.http.calls import ADMIN, MAX_WAIT, READERS, TENANT, Call, route
-from moorage.server.leadership.feed import ANY_CHANGE
+from moorage.server.leadership.feed import ServiceKey
 from moorage.server.routes import paging
 
 GATEWAYS = (*ADMIN, "gateway")
@@ -51,8 +50,7 @@ async def service(call: Call) -> Service:
     while not (leader.feed.closed or leader.state.services.may_have_changed((tenant, name), after)):
         if (left := end - time.monotonic()) <= 0:
             break
-        await leader.feed.wait(ANY_CHANGE, left)
-        await asyncio.sleep(0.005)  # a busy fleet commits far more often than this need look
+        await leader.feed.wait(ServiceKey((tenant, name)), left)
     return _shown(call, call.fleet.service(name, tenant=tenant))
 
 
@@ -63,6 +61,7 @@ async def service(call: Call) -> Service:
     body=GatewayHeartbeat,
     query=TENANT,
     idempotency_key=False,
+    is_essential=True,
 )
 def gateway_heartbeat(call: Call) -> Service:
     """Report a gateway's traffic, and get the workers that it may use."""
@@ -71,7 +70,12 @@ def gateway_heartbeat(call: Call) -> Service:
 
 
 @route(
-    "DELETE /v1/gateways/{name}", GATEWAYS, None, query=TENANT | {"instance": str}, statuses=(204,)
+    "DELETE /v1/gateways/{name}",
+    GATEWAYS,
+    None,
+    query=TENANT | {"instance": str},
+    statuses=(204,),
+    is_essential=True,
 )
 def sign_off_gateway(call: Call) -> None:
     """A gateway's own word that it has stopped, with nothing in flight."""

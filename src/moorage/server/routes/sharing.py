@@ -38,7 +38,12 @@ def gang(call: Call) -> GangState:
 
 
 @route(
-    "DELETE /v1/gangs/{name}", OWNERS, GangState, query=TENANT | {"cause": str}, statuses=(200, 204)
+    "DELETE /v1/gangs/{name}",
+    OWNERS,
+    GangState,
+    query=TENANT | {"cause": str},
+    statuses=(200, 204),
+    is_essential=True,
 )
 def release_gang(call: Call) -> GangState | None:
     """Say that every member of a gang is gone. 204 if it was gone already."""

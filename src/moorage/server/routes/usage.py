@@ -88,7 +88,8 @@ async def _read(call: Call, thread: ThreadPoolExecutor, read: Callable[[Store], 
             raise Unavailable(f"the stored history or usage cannot be read: {error}") from None
 
     await call.leader.wait_committed()
-    return await asyncio.get_running_loop().run_in_executor(thread, run)
+    async with call.ticket.in_a_thread():
+        return await asyncio.get_running_loop().run_in_executor(thread, run)
 
 
 @lru_cache(maxsize=16_384)

@@ -9,6 +9,7 @@ from msgspec import structs
 from moorage.fleet.workloads import questions
 from moorage.formats import wire
 from moorage.formats.bodies import (
+    MAX_BATCH,
     Adoption,
     Extension,
     Items,
@@ -26,8 +27,6 @@ from moorage.model.records import Placement, State, Until, is_waiting_until
 from moorage.model.workload import Workload, assemble, key_of, spec_of
 from moorage.server.http.calls import ADMIN, MAX_WAIT, OWNERS, READERS, TENANT, Call, Reply, route
 from moorage.server.routes import paging
-
-MAX_BATCH = 1_000
 
 ONE: dict[str, Any] = {"query": TENANT, "if_match": True}
 
@@ -51,9 +50,13 @@ def workloads_from_body(call: Call) -> list[Workload]:
 
 
 def all_as_callers(call: Call, workloads: list[Workload], field: str) -> list[Workload]:
-    if len(workloads) > MAX_BATCH:
-        raise InvalidInput(f"are over the limit of {MAX_BATCH:,} in one call", (field,))
+    check_count(workloads, field)
     return [as_callers(call, workload) for workload in workloads]
+
+
+def check_count(items: list[Any], field: str) -> None:
+    if len(items) > MAX_BATCH:
+        raise InvalidInput(f"are over the limit of {MAX_BATCH:,} in one call", (field,))
 
 
 @route(
@@ -152,6 +155,7 @@ async def placement(call: Call) -> Placement:
     query=TENANT | {"cause": str},
     if_match=True,
     statuses=(200, 204),
+    is_essential=True,
 )
 def release(call: Call) -> Placement | None:
     """Say that a workload is gone. 204 if it was gone already."""
@@ -165,7 +169,7 @@ def confirm(call: Call) -> Placement:
     return call.fleet.confirm(call.path["name"], tenant=call.tenant, id=call.id)
 
 
-@route("POST /v1/workloads/{name}/renew", OWNERS, Placement, body=Renewal, **ONE)
+@route("POST /v1/workloads/{name}/renew", OWNERS, Placement, body=Renewal, is_essential=True, **ONE)
 def renew(call: Call) -> Placement:
     """Restart a workload's lease, for its own ttl or for this one."""
     return call.fleet.renew(call.path["name"], tenant=call.tenant, id=call.id, ttl=call.body.ttl)
