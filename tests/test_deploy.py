@@ -1,5 +1,6 @@
 """What `deploy/` ships. The API server checks the manifests, in `tests/kube`."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -12,10 +13,11 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from moorage import Node, Workload
-from moorage.cli import app
-from tests.services import ADMIN
+from moorage.cli import build_app
+from tests.services import ADMIN, missing
 
-DEPLOY = Path(__file__).parents[1] / "deploy"
+ROOT = Path(__file__).parents[1]
+DEPLOY = ROOT / "deploy"
 
 
 def commands():
@@ -29,33 +31,68 @@ def commands():
 
 @pytest.mark.parametrize("arguments", list(commands()), ids=lambda each: each[0])
 def test_every_command_has_flags_that_exist(arguments):
-    command = typer.main.get_command(app)
+    command = typer.main.get_command(build_app())
     while arguments and not arguments[0].startswith("-"):
         command, arguments = command.commands[arguments[0]], arguments[1:]
     assert command.make_context("moorage", arguments).args == []
 
 
-def test_the_alerts_name_metrics_and_labels_that_are_served(serve, workers, gateway):
-    server = serve()
-    server.admin.put_node(Node("a", address="127.0.0.1"))
-    server.admin.adopt(Workload("w", service="s", port=workers(1)[0].port), "a")
-    started = gateway([], "--service", "s", MOORAGE_URL=server.url, MOORAGE_TOKEN=ADMIN)
-    started.http.get("/-/none")
-    served = {}
-    for text in (server.http.get("/metrics").text, started.http.get("/-/metrics").text):
-        for family in text_string_to_metric_families(text):
-            for sample in family.samples:
-                served.setdefault(sample.name, set()).update(sample.labels.items())
+def queries():
     groups = yaml.safe_load((DEPLOY / "prometheus/alerts.yaml").read_text())["groups"]
-    used = [
-        m
-        for g in groups
-        for r in g["rules"]
-        for m in re.findall(r"(moorage_\w+)({.*?})?", r["expr"])
-    ]
-    assert len(used) > 10
+    panels = json.loads((DEPLOY / "grafana/moorage.json").read_text())["panels"]
+    asked = [target for panel in panels for target in panel.get("targets", ())]
+    asked += [rule for group in groups for rule in group["rules"]]
+    return [each["expr"].replace("$__rate_interval", "5m") for each in asked]
+
+
+@pytest.fixture
+def pages(serve, workers, gateway):
+    """The metrics of a server and of a gateway that have both had something to do."""
+    server = serve()
+    server.admin.put_node(Node("a", gpu=1, address="127.0.0.1"))
+    server.admin.put_tenant("team", guarantee={"gpu": 1})
+    server.admin.place_each(Workload(name, gpu=1, tenant="team", wait=True) for name in "xy")
+    server.admin.adopt(Workload("w", service="s", port=workers(1)[0].port), "a")
+    flags = "--service", "s", "--cache-events", "--policy", "prefix-aware"
+    started = gateway([], *flags, MOORAGE_URL=server.url, MOORAGE_TOKEN=ADMIN)
+    started.http.get("/-/none")
+    return server.http.get("/metrics").text, started.http.get("/-/metrics").text
+
+
+@pytest.fixture
+def promtool():
+    found = subprocess.run([ROOT / ".ci/promtool.sh", "found"], capture_output=True, text=True)
+    if found.returncode:
+        missing("promtool is not installed; .ci/promtool.sh install")
+
+    def run(*arguments, text=None):
+        command = [found.stdout.strip(), *arguments]
+        done = subprocess.run(command, input=text, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return run
+
+
+def test_the_alerts_and_the_dashboard_name_metrics_and_labels_that_are_served(pages):
+    served = {}
+    for family in text_string_to_metric_families("".join(pages)):
+        for sample in family.samples:
+            served.setdefault(sample.name, set()).update(sample.labels.items())
+    used = re.findall(r"(moorage_\w+)({.*?})?", " ".join(queries()))
+    assert len(used) > 30
     for name, labels in used:
         assert set(re.findall(r'(\w+)="(\w+)"', labels)) <= served[name], name
+
+
+def test_promtool_takes_every_metric_rule_and_query(pages, promtool, tmp_path):
+    for page in pages:
+        promtool("check", "metrics", text=page)
+    promtool("test", "rules", DEPLOY / "prometheus/alerts_test.yaml")
+    rules = [{"record": f"query{number}", "expr": own} for number, own in enumerate(queries())]
+    (path := tmp_path / "rules.yaml").write_text(
+        json.dumps({"groups": [{"name": "g", "rules": rules}]})
+    )
+    promtool("check", "rules", DEPLOY / "prometheus/alerts.yaml", path)
 
 
 def test_the_shell_completes_commands():

@@ -7,6 +7,16 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "No server leads, so nothing is placed or drained."}
+      - alert: MoorageHasNoStandby
+        expr: count(moorage_standby) > 1 and sum(moorage_standby) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "No standby has the fleet loaded, so a failover would be slow."}
+      - alert: MoorageRefusesCalls
+        expr: sum(rate(moorage_request_seconds_count{status=~"429|503"}[5m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "A tenant or the server is at a limit. See moorage_open_calls."}
       - alert: MoorageCommitsFail
         expr: increase(moorage_failed_commits_total[10m]) > 0
         labels: {severity: critical}
@@ -56,6 +66,11 @@ groups:
         expr: increase(moorage_gateway_ejections_total[10m]) > 3
         labels: {severity: warning}
         annotations: {summary: "The worker {{ $labels.worker }} can be reached, and keeps failing its requests."}
+      - alert: MoorageSplitsFail
+        expr: rate(moorage_gateway_splits_failed_total[10m]) > 0.1 * rate(moorage_gateway_splits_total[10m])
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Decoders compute prompts that prefillers should hand them. See the gateway's log."}
       - alert: MoorageGatewayRefuses
         expr: rate(moorage_gateway_own_errors_total{status=~"429|5.."}[5m]) > 0.1
         for: 5m
