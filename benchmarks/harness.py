@@ -62,7 +62,7 @@ def server(db, *flags):
 
 
 async def _until_ready(port):
-    async with asyncio.timeout(120):
+    async with asyncio.timeout(600):
         while True:
             try:
                 with await Connection.open(port) as connection:
@@ -81,7 +81,8 @@ class Connection(asyncio.Protocol):
         return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
 
     def connection_made(self, transport):
-        self.transport, self.buffer, self.answer = transport, b"", None
+        self.transport, self.buffer, self.answer = transport, bytearray(), None
+        self.token = TOKEN
 
     def connection_lost(self, error):
         if self.answer is not None and not self.answer.done():
@@ -89,19 +90,19 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data):
         self.buffer += data
-        head, found, body = self.buffer.partition(b"\r\n\r\n")
-        length = re.search(rb"content-length: (\d+)", head)
-        if found and len(body) >= (int(length[1]) if length else 0):
-            self.buffer = b""
-            if not self.answer.cancelled():
+        end = self.buffer.find(b"\r\n\r\n") + 4
+        length = re.search(rb"content-length: (\d+)", head := self.buffer[:end])
+        if end >= 4 and len(self.buffer) - end >= (int(length[1]) if length else 0):
+            body, self.buffer = bytes(self.buffer[end:]), bytearray()
+            if not self.answer.done():
                 self.answer.set_result((int(head[9:12]), body))
 
     def call(self, method, path, body=None, key=None):
-        content = "" if body is None else json.dumps(body)
+        content = body if isinstance(body, str) else "" if body is None else json.dumps(body)
         keyed = f"idempotency-key: {key}\r\n" if key else ""
         self.answer = asyncio.get_running_loop().create_future()
         self.transport.write(
-            f"{method} {path} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {TOKEN}\r\n{keyed}"
+            f"{method} {path} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {self.token}\r\n{keyed}"
             f"content-length: {len(content)}\r\n\r\n{content}".encode()
         )
         return self.answer

@@ -42,16 +42,16 @@ class Worker(asyncio.Protocol):
     """Answers at once, or with `"stream": true` in 100 chunks. The pace is its first argument."""
 
     def connection_made(self, transport):
-        self.transport, self.buffer = transport, b""
+        self.transport, self.buffer = transport, bytearray()
 
     def data_received(self, data):
         self.buffer += data
-        head, found, body = self.buffer.partition(b"\r\n\r\n")
-        length = _LENGTH.search(head)
-        if not found or len(body) < (int(length[1]) if length else 0):
+        end = self.buffer.find(b"\r\n\r\n") + 4
+        length = _LENGTH.search(head := bytes(self.buffer[:end]))
+        if end < 4 or len(self.buffer) - end < (int(length[1]) if length else 0):
             return
-        self.buffer = b""
-        if re.search(rb'"stream": ?true', body):
+        body, self.buffer = self.buffer, bytearray()
+        if len(body) < 2**16 and re.search(rb'"stream": ?true', body):
             self.transport.write(
                 b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
             )
