@@ -8,13 +8,14 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from urllib.parse import quote
 
 import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from moorage import Node, Workload
+from moorage import Deployment, Gang, Node, Traffic, Workload
 from tests.services import ADMIN, eventually, missing
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -99,6 +100,7 @@ def test_a_node_is_found_drained_and_undrained_by_keyboard(serve, page):
     verdict = page.locator(".verdict")
     expect(verdict).to_contain_text("It has no hold")
     page.get_by_label("Reason").press("Enter")
+    expect(page.get_by_role("status")).to_be_focused()
     expect(verdict).to_have_text("Not yet. It is draining; expected end: in 2h.")
     expect(page.get_by_label("Reason")).to_be_hidden()
     page.get_by_role("button", name="Undrain").focus()
@@ -106,6 +108,10 @@ def test_a_node_is_found_drained_and_undrained_by_keyboard(serve, page):
     expect(verdict).to_have_text("Yes. It is drained.")
     page.keyboard.press("Enter")  # the focus has outlived the refreshes
     eventually(lambda: not server.admin.node("n10").holds)
+    expect(verdict).to_contain_text("It has no hold")
+    page.keyboard.press("Enter")
+    page.wait_for_timeout(300)
+    assert not server.admin.node("n10").holds, "a second Enter must not drain it again"
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
@@ -210,6 +216,106 @@ def test_a_nodes_page_shows_faults_and_orphans(serve, page):
         expect(page.locator("main")).to_contain_text(words)
 
 
+def shared_cluster(server):
+    """acme runs, and waits for what rival has. Returns the name, which is markup, of all that is named."""
+    admin, name = server.admin, MARKUP
+    for number in (1, 2, 3):
+        room = {"cpu": 8, "gpu": 4, "address": "127.0.0.1", "labels": {"rack": name}}
+        admin.put_node(Node(f"Gpu-{number}", heartbeat=False, **room))
+    admin.drain("Gpu-3", reason=name, deadline="3h")
+    admin.put_tenant("acme", quota={"gpu": 16})
+    for tenant, node in (("acme", "Gpu-1"), ("rival", "Gpu-2")):
+        admin.place(Workload("train", gpu=3, tenant=tenant, node=node, time_limit="5h"))
+        admin.confirm("train", tenant=tenant)
+    admin.drain("Gpu-2", gpus=[3], reason="Xid 79")
+    member = Workload("member", gpu=4, tenant="acme", time_limit="1h")
+    admin.place_gang(Gang(name, [member], wait=True))
+    admin.apply(
+        deployments=[
+            Deployment("chat", tenant="acme", workload={"cpu": 1, "service": name, "port": 1})
+        ]
+    )
+    admin.confirm("chat-0", tenant="acme")
+    return quote(name, safe="")
+
+
+@pytest.mark.parametrize("role", ["admin", "read-only", "tenant"])
+def test_every_page_under_every_role_on_a_phone(serve, page, role):
+    server = serve()
+    name, is_tenant = shared_cluster(server), role == "tenant"
+    token = server.admin.create_token(role, tenant="acme" if is_tenant else None)
+    page.set_viewport_size({"width": 390, "height": 800})
+    sign_in(page, server, token.secret)
+    sent = Traffic("chat-0", "Gpu-1", 2, requests=9, errors=1, blocks=8, hits=6)
+    pages = {
+        "": ["acme's share", "acme/train"] if is_tenant else ["Gpu-3", "yes, drained"],
+        "workloads?q=TRAIN": ["acme/train", *["rival/train"] * (not is_tenant)],
+        "workload/train?tenant=acme": ["running", "3 gpu", "Gpu-1", "confirmed"],
+        "workload/long-gone": ["none of that name"],
+        f"gang/{name}?tenant=acme": [MARKUP, "place in line", "in 4h", "acme/member"],
+        "queue": [MARKUP, "Room is set aside for it on Gpu-1", "Drains hold 1 of the nodes"],
+        "timeline": [MARKUP, "reserved", "acme/train"],
+        "teams": ["acme", "guarantee"],
+        "team/acme": ["Its share", MARKUP, "acme/chat-0"],
+        "services": ["acme/chat", "1 of 1", "75%"],
+        f"service/{name}?tenant=acme": [MARKUP, "edge"],
+        "deployment/chat?tenant=acme": ["ready", "acme/chat-0"],
+        "drains": ["Nothing is held"] if is_tenant else [MARKUP, "in 2h", "GPU 3", "Xid 79"],
+        "node/Gpu-2": ["there is no node"] if is_tenant else ["rival/train", "Xid 79"],
+        "events?kind=node&q=xid": ["There are none"] if is_tenant else ["held by admin: Xid 79"],
+        "search?q=A": ["acme/chat", "acme/train"],
+    }
+    for address, texts in pages.items():
+        server.admin.gateway_heartbeat("edge", MARKUP, tenant="acme", traffic=[sent])
+        page.goto(f"{server.url}/#/{address}")
+        for words in texts:
+            expect(page.locator("main")).to_contain_text(words)
+        expect(page.locator("main")).not_to_contain_text("Loading")
+        assert page.locator("main img").count() == 0
+        assert not is_tenant or "rival" not in page.content(), address
+        assert not is_tenant or page.locator("a[href^='#/node']").count() == 0, address
+        widths = "[document.documentElement, ...document.querySelectorAll('.card')]"
+        assert page.evaluate(f"{widths}.every((e) => e.scrollWidth <= e.clientWidth)"), address
+
+
+def test_any_name_is_found_by_keyboard_and_a_view_outlasts_back_and_a_failover(
+    serve, postgres, page
+):
+    db = postgres.new_database()
+    leader, standby = serve(db), serve(db)
+    leader.admin.put_node(Node("n", heartbeat=False))
+    leader.admin.place_each(Workload(f"Job-{number}") for number in range(120))
+    sign_in(page, standby)
+    page.get_by_label("Search").fill("job-11")
+    page.keyboard.press("Enter")
+    page.get_by_role("link", name="Job-11", exact=True).press("Enter")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Job-11")
+
+    page.get_by_role("link", name="Workloads", exact=True).press("Enter")
+    page.get_by_label("Name has").fill("job")
+    page.get_by_role("link", name="Next").press("Enter")
+    expect(page.locator("main")).to_contain_text("51 to 100 of 120")
+    page.go_back()
+    page.emulate_media(color_scheme="dark")
+    expect(page.get_by_label("Name has")).to_have_value("job")
+    leader.process.terminate()
+    standby.admin.place(Workload("job-after"))
+    expect(page.locator("main")).to_contain_text("1 to 50 of 121")
+    expect(page.locator("#lost")).to_be_hidden()
+
+
+def test_a_worker_is_shown_while_it_finishes_and_a_search_finds_no_secret(serve, page):
+    server = serve()
+    admin = server.admin
+    admin.put_node(Node("a", address="127.0.0.1", heartbeat=False))
+    admin.adopt(Workload("w", service="chat", port=1, env={"KEY": "hunter2"}), "a")
+    admin.gateway_heartbeat("edge", "chat", traffic=[Traffic("w", "a", 3)])
+    admin.drain("a")
+    sign_in(page, server, where="#/services")
+    expect(page.get_by_role("row").filter(has_text="finishing")).to_contain_text("3")
+    assert server.http.get("/dashboard/events?q=hunter").json()["items"] == []
+
+
 def test_slurm_is_counted(serve, new_slurm, page):
     sign_in(page, serve(slurm="scontrol"))
     expect(page.locator(".tiles")).to_contain_text("6 idle")
@@ -224,6 +330,8 @@ def test_the_live_demo_drains_a_node_under_traffic_and_cleans_up(page, tmp_path)
             children = psutil.Process(demo.pid).children()
             page.goto(addresses["dashboard"])
             expect(page.get_by_text("yes, drained")).to_be_visible()
+            page.get_by_role("link", name="Teams").click()
+            expect(page.locator("main")).to_contain_text("vision")
             answer = httpx.post(f"{addresses['gateway']}/v1/completions", json={}, trust_env=False)
             assert answer.text.endswith("[DONE]\n\n")
         finally:
@@ -231,5 +339,6 @@ def test_the_live_demo_drains_a_node_under_traffic_and_cleans_up(page, tmp_path)
         said = demo.stderr.read()
     assert (demo.returncode, "simulated" in said, "Traceback" in said) == (0, True, False)
     assert "may be switched off (requests: " in said
+    assert "nlp borrows 40 idle GPUs" in said
     assert said.count(" 0 failed") == said.count("failed")
     assert ([each.is_running() for each in children], list(tmp_path.iterdir())) == ([False] * 2, [])

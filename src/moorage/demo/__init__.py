@@ -1,1 +1,1 @@
-"""What `moorage demo --live` pretends: machines, their runtime, workers and callers."""
+"""What `moorage demo` pretends: machines, their runtime, workers and callers."""

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -16,18 +17,17 @@ from moorage.model.workload import Workload
 
 SERVICE = "chat"
 WORKERS = 6
-JOBS = 170  # that run at once, about
+JOBS = 100  # that run at once, about
 
-_KINDS: dict[str, tuple[int, dict[str, Any]]] = {  # how many in each zone, and what they have
+_KINDS: dict[str, tuple[int, dict[str, Any]]] = {  # how many in each rack, and what they have
     "h100": (4, {"cpu": 96, "memory": "1Ti", "gpu": 8}),
     "l4": (4, {"cpu": 32, "memory": "128Gi", "gpu": 4}),
     "cpu": (4, {"cpu": 64, "memory": "256Gi"}),
 }
 _JOBS: dict[str, tuple[int, dict[str, Any]]] = {  # how common, and what they want
-    "train": (1, {"cpu": 32, "memory": "384Gi", "gpu": 4, "selector": "gpu_model=H100"}),
-    "tune": (3, {"cpu": 8, "memory": "48Gi", "gpu": 1}),
-    "embed": (6, {"cpu": 4, "memory": "12Gi", "gpu": 0.25}),
-    "notebook": (4, {"cpu": 2, "memory": "16Gi", "gpu": 0.5}),
+    "tune": (3, {"cpu": 8, "memory": "48Gi", "gpu": 1, "selector": "gpu_model=L4"}),
+    "embed": (6, {"cpu": 4, "memory": "12Gi", "gpu": 0.25, "selector": "gpu_model=L4"}),
+    "notebook": (4, {"cpu": 2, "memory": "16Gi", "gpu": 0.5, "selector": "gpu_model=L4"}),
     "sandbox": (6, {"cpu": 8, "memory": "16Gi", "selector": "!gpu_model"}),
 }
 
@@ -35,7 +35,7 @@ _JOBS: dict[str, tuple[int, dict[str, Any]]] = {  # how common, and what they wa
 def _nodes() -> Iterator[Node]:
     for zone in "abc":
         for kind, (many, room) in _KINDS.items():
-            labels = {"zone": f"zone-{zone}", "simulated": "true"}
+            labels = {"rack": f"rack-{zone}", "simulated": "true"}
             labels |= {"gpu_model": kind.upper()} if "gpu" in room else {}
             for number in range(1, many + 1):
                 name = f"{kind}-{zone}{number}"
@@ -58,14 +58,24 @@ class Machines:
         self._spawn(self._run_runtime())
         for node in _nodes():
             await self._client.put_node(node)
-        worker = {"cpu": 4, "memory": "32Gi", "gpu": 1, "service": SERVICE, "port": "auto"}
+        await self._deploy()
+        for _ in range(JOBS - 25):
+            await self._submit(self._random.uniform(5, 90))
+        self._spawn(self._keep_submitting())
+
+    async def _deploy(self) -> None:
+        worker = {"cpu": 4, "memory": "32Gi", "gpu": 1, "selector": "gpu_model=L4"}
+        worker |= {"service": SERVICE, "port": "auto", "env": {"MODEL": str(next(self._numbers))}}
         await self._client.apply(
             deployments=[Deployment(SERVICE, workload=worker, replicas=WORKERS)]
         )
-        for _ in range(JOBS):
-            await self._submit(self._random.uniform(5, 90))
-        await self._client.place(Workload("pretrain", gpu=8, memory="2Ti", wait=True))
-        self._spawn(self._keep_submitting())
+
+    async def update_service(self, say: Callable[[str], None]) -> None:
+        await self._deploy()
+        say(f"updating {SERVICE} to a new model")
+        while (now := await self._client.deployment(SERVICE)).state != "ready":
+            await asyncio.sleep(0.5)
+        say(f"{SERVICE} is at revision {now.revision}")
 
     async def drain_one(self, say: Callable[[str], None]) -> None:
         workers = (await self._client.service(SERVICE)).workers
@@ -76,7 +86,7 @@ class Machines:
             await asyncio.sleep(0.5)
         if (await self._client.drain_status(node)).state == "drained":
             say(f"{node} is drained, and may be switched off")
-            await asyncio.sleep(20)
+            await asyncio.sleep(10)
             await self._client.undrain(node)
         say(f"{node} is back in service")
 
@@ -106,6 +116,7 @@ class Machines:
 
     async def _carry_out(self, placement: Placement) -> None:
         await asyncio.sleep(self._random.uniform(0.3, 1.5))
+        verb: Callable[..., Awaitable[object]]
         verb = self._client.confirm if placement.state == "reserved" else self._client.release
         if placement.state == "stopping" and (worker := self._workers.pop(placement.id, None)):
             worker.close()
@@ -114,5 +125,7 @@ class Machines:
                 self._workers[placement.id] = await self._listen(placement.port)
             except OSError:  # something else has the port, so its replacement gets another
                 verb = self._client.release
+        if placement.cause == "preempted":
+            verb = partial(self._client.release, cause="preempted")
         with suppress(Conflict, NotFound):
-            await verb(placement.workload, id=placement.id)
+            await verb(placement.workload, tenant=placement.tenant, id=placement.id)

@@ -33,7 +33,8 @@ async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
 
 
 async def keep_calling(http: httpx.AsyncClient, outcomes: Counter[str]) -> None:
-    chat = {"model": SERVICE, "messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    question = {"role": "user", "content": f"A long document, number {random.random()}. " * 30}
+    chat = {"model": SERVICE, "messages": [question], "stream": True}
     while True:
         await asyncio.sleep(random.random())
         try:

@@ -13,43 +13,55 @@ from functools import partial
 
 import httpx
 
+from moorage import listening
 from moorage.cli import display
 from moorage.client import AsyncClient
 from moorage.demo import traffic
 from moorage.demo.machines import SERVICE, WORKERS, Machines
+from moorage.demo.teams import Teams
 from moorage.model.access import new_secret
 from moorage.model.errors import MoorageError, Unavailable
+from moorage.model.fields import field
 
 CALLERS = 16
 
 
-def run(as_json: bool) -> None:
+def run(address: str, as_json: bool) -> None:
+    field("--listen", listening.host_and_port, address)
     with tempfile.TemporaryDirectory(prefix="moorage-demo-") as folder:
         try:
-            asyncio.run(_until_stopped(folder, as_json))
+            asyncio.run(_until_stopped(folder, address, as_json))
         except* MoorageError as failures:
             raise failures.exceptions[0] from None
 
 
-async def _until_stopped(folder: str, as_json: bool) -> None:
-    demo = asyncio.create_task(_demo(folder, as_json))
+async def _until_stopped(folder: str, address: str, as_json: bool) -> None:
+    demo = asyncio.create_task(_demo(folder, address, as_json))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, demo.cancel)
     with suppress(asyncio.CancelledError):
         await demo
 
 
-async def _demo(folder: str, as_json: bool) -> None:
+async def _demo(folder: str, address: str, as_json: bool) -> None:
     say, token, outcomes = display.console(stderr=as_json).print, new_secret(), Counter[str]()
     own = {"MOORAGE_TOKEN": token, "XDG_CONFIG_HOME": folder, "XDG_STATE_HOME": folder}
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         url = await enter(
-            _program(own, "serve", "--db", f"{folder}/fleet.db", "--strategy", "tight")
+            _program(own, address, "serve", "--db", f"{folder}/fleet.db", "--strategy", "tight")
         )
         client = await enter(AsyncClient(url, token))
         follower = _program(
-            own | {"MOORAGE_URL": url}, "gateway", "--service", SERVICE, "--name", "demo"
+            own | {"MOORAGE_URL": url},
+            "127.0.0.1:0",
+            "gateway",
+            "--service",
+            SERVICE,
+            "--name",
+            "demo",
+            "--policy",
+            "prefix-aware",
         )
         gateway = await enter(follower)
         http = await enter(httpx.AsyncClient(base_url=gateway, trust_env=False, timeout=30))
@@ -73,19 +85,22 @@ async def _demo(folder: str, as_json: bool) -> None:
         say("\nCtrl-C stops it all, and leaves nothing behind.\n")
 
         def report(news: str) -> None:
-            say(f"{news} (requests: {outcomes['served']:,} served, {outcomes['failed']:,} failed)")
+            requests = f"{outcomes['served']:,} served, {outcomes['failed']:,} failed"
+            say(f"{news} (requests: {requests})", soft_wrap=True)
 
+        tasks.create_task(Teams(client).keep_training(report))
         while True:
             await asyncio.sleep(4)
             await machines.drain_one(report)
+            await machines.update_service(report)
 
 
 @asynccontextmanager
-async def _program(variables: dict[str, str], *arguments: str) -> AsyncIterator[str]:
+async def _program(variables: dict[str, str], address: str, *arguments: str) -> AsyncIterator[str]:
     """Yields its URL. It has its own session, so that Ctrl-C reaches only us."""
     theirs = {key: value for key, value in os.environ.items() if not key.startswith("MOORAGE_")}
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "moorage", *arguments, "--listen", "127.0.0.1:0"),
+        *(sys.executable, "-m", "moorage", *arguments, "--listen", address),
         env=theirs | variables,
         stderr=asyncio.subprocess.PIPE,
         start_new_session=True,

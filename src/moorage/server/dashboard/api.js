@@ -1,5 +1,7 @@
 // Calls to the server, and its feed. The token stays in this tab, and is sent only in a header.
 
+import { queryOf } from "./address.js";
+
 const SILENT_MS = 8000; // the feed sends a frame at least every five seconds
 
 export const token = {
@@ -19,6 +21,13 @@ async function send(method, path, body, signal) {
 export async function call(method, path, body) {
   return (await send(method, `v1/${path}`, body, AbortSignal.timeout(SILENT_MS))).json();
 }
+
+// A GET. An empty value is left out of its query.
+export async function ask(path, values = {}, ms = SILENT_MS) {
+  return (await send("GET", `${path}?${queryOf(values)}`, undefined, AbortSignal.timeout(ms))).json();
+}
+
+export const unlessMissing = (asked) => asked.catch((error) => (error.status === 404 ? null : Promise.reject(error)));
 
 // Yields each frame. It throws once the feed ends, or falls silent.
 export async function* frames(signal) {

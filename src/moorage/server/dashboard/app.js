@@ -1,25 +1,35 @@
 // Signs in, follows the feed, and shows the page that the address names.
 // A page is a function of the fleet. It returns its `content`, and `update`, which each frame calls.
 
+import { here, href, setOpenable } from "./address.js";
 import { call, frames, token } from "./api.js";
 import { card, field, form, h } from "./dom.js";
+import { drainsPage } from "./drains.js";
 import { eventsPage } from "./events.js";
 import { fleetPage } from "./fleet.js";
 import { nodePage } from "./node.js";
 import { queuePage } from "./queue.js";
-import { servicesPage } from "./services.js";
+import { deploymentPage, servicePage, servicesPage } from "./services.js";
+import { teamPage, teamsPage } from "./teams.js";
+import { timelinePage } from "./timeline.js";
+import { gangPage, workloadPage } from "./workload.js";
+import { searchPage, workloadsPage } from "./workloads.js";
 
-const PAGES = new Map([["queue", queuePage], ["services", servicesPage], ["events", eventsPage], ["node", nodePage]]);
+const PAGES = new Map(Object.entries({
+  workloads: workloadsPage, queue: queuePage, timeline: timelinePage, teams: teamsPage, services: servicesPage,
+  drains: drainsPage, events: eventsPage, search: searchPage,
+  node: nodePage, workload: workloadPage, gang: gangPage, team: teamPage, service: servicePage, deployment: deploymentPage,
+}));
 const READERS = ["admin", "read-only", "tenant"];
 
-const [main, nav, who, lost] = ["main", "nav", "#who", "#lost"].map((each) => document.querySelector(each));
+const [main, nav, search, who, lost] = ["main", "nav", "[role=search]", "#who", "#lost"].map((each) => document.querySelector(each));
 let fleet, page, session;
 
 function signIn(problem = "") {
   session?.abort();
   token.clear();
   fleet = page = undefined;
-  nav.hidden = lost.hidden = true;
+  nav.hidden = search.hidden = lost.hidden = true;
   who.replaceChildren();
   const input = h("input", { type: "password", name: "secret", required: true, autocomplete: "off" });
   const submit = ({ secret }) => (/^[!-~]+$/.test(secret.trim()) ? start(secret.trim()) : signIn("That is not a token."));
@@ -75,14 +85,16 @@ function take({ described, nodes, removed, ...rest }, caller) {
   if (!removed || removed.length || described.length) fleet.layout++;
   for (const name of removed ?? []) fleet.nodes.delete(name);
   for (const [name, labels] of described) {
-    fleet.nodes.set(name, { ...fleet.nodes.get(name), name, labels: new Map(Object.entries(labels)) });
+    const order = name.replace(/\d+/g, (digits) => digits.padStart(12, "0")); // far quicker to sort by than a collator
+    fleet.nodes.set(name, { ...fleet.nodes.get(name), name, order, labels: new Map(Object.entries(labels)) });
   }
   for (const [name, status, drain, workloads, percents, devices] of nodes) {
     Object.assign(fleet.nodes.get(name), { status, drain, workloads, percents, devices });
     fleet.changed.add(name);
   }
   if (!page) {
-    nav.hidden = false;
+    nav.hidden = search.hidden = false;
+    setOpenable((name) => !caller.tenant || fleet.nodes.has(name));
     const whose = caller.tenant ? `${caller.tenant}, ${caller.role}` : caller.role;
     who.replaceChildren(whose, h("button", { onclick: () => signIn() }, "Sign out"));
     navigate();
@@ -91,9 +103,10 @@ function take({ described, nodes, removed, ...rest }, caller) {
 
 function navigate() {
   if (!fleet) return;
-  const [, kind = "", name = ""] = location.hash.split("/");
+  const { kind, name, values } = here();
+  if (kind === "search") search.elements.q.value = values.q ?? "";
   for (const link of nav.children) link.ariaCurrent = link.hash === `#/${kind}` ? "page" : null;
-  page = (PAGES.get(kind) ?? fleetPage)(fleet, new URLSearchParams(`name=${name}`).get("name"));
+  page = (PAGES.get(kind) ?? fleetPage)(fleet, name);
   main.replaceChildren(...page.content);
   page.update();
 }
@@ -112,5 +125,9 @@ function arrive() {
 addEventListener("hashchange", () => arrive() || (navigate(), main.focus({ preventScroll: true })));
 addEventListener("resize", () => page?.update());
 document.addEventListener("visibilitychange", () => page?.update());
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", navigate);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => fleet && (fleet.layout++, page?.update()));
+search.onsubmit = (event) => {
+  event.preventDefault();
+  location.hash = href("search", "", { q: search.elements.q.value.trim() });
+};
 if (!arrive()) token.get() ? start(token.get()) : signIn();

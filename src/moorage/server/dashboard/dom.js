@@ -3,10 +3,10 @@
 export function h(tag, properties, ...children) {
   const element = document.createElement(tag);
   for (const [key, value] of Object.entries(properties ?? {})) {
-    if (key.startsWith("aria-") || key === "role") element.setAttribute(key, value);
+    if (key.includes("-") || key === "role") element.setAttribute(key, value);
     else element[key] = value;
   }
-  element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  element.append(...children.flat(Infinity).filter((child) => child != null && child !== false && child !== ""));
   return element;
 }
 
@@ -15,13 +15,18 @@ export function show(parent, ...children) {
   morph(parent, h("div", null, children));
 }
 
+// Whether the reader has opened a `details` is not the page's to change.
+function isAlike(there, wanted) {
+  return there.nodeName === "DETAILS" ? wanted.nodeName === "DETAILS" : there.cloneNode().isEqualNode(wanted.cloneNode());
+}
+
 function morph(old, wanted) {
   const children = [...wanted.childNodes];
   children.forEach((child, index) => {
     const there = old.childNodes[index];
     if (!there) old.append(child);
     else if (there.isEqualNode(child)) return;
-    else if (child.firstChild && there.cloneNode().isEqualNode(child.cloneNode())) morph(there, child);
+    else if (child.firstChild && isAlike(there, child)) morph(there, child);
     else there.replaceWith(child);
   });
   while (old.childNodes.length > children.length) old.lastChild.remove();
@@ -30,7 +35,6 @@ function morph(old, wanted) {
 export const text = (className, ...children) => h("span", { className }, children);
 export const card = (title, ...children) => h("section", { className: "card" }, h("h2", null, title), children);
 export const field = (name, control) => h("label", null, name, control);
-export const nodeLink = (name) => name && h("a", { href: `#/node/${encodeURIComponent(name)}` }, name);
 
 export function form(onSubmit, ...children) {
   const onsubmit = (event) => {
@@ -46,8 +50,13 @@ export function table(headings, rows, whenEmpty) {
     "table",
     null,
     h("thead", null, h("tr", null, headings.map((each) => h("th", { scope: "col" }, each)))),
-    h("tbody", null, rows.map((row) => h("tr", null, row.map((cell) => h("td", null, cell))))),
+    h("tbody", null, rows.map((row) => h("tr", null, row.map((cell, at) => h("td", { "data-heading": headings[at] }, cell))))),
   );
+}
+
+// Names and values, without those that are empty.
+export function facts(values) {
+  return h("dl", null, Object.entries(values).filter(([, value]) => value).map(([name, value]) => [h("dt", null, name), h("dd", null, value)]));
 }
 
 export function meter(part, whole, warns = true) {

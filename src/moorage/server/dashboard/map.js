@@ -1,29 +1,31 @@
 // The fleet on one canvas: a cell for each node, with a bar for each GPU. Only changed cells are painted.
 
+import { href } from "./address.js";
 import { h } from "./dom.js";
 import { byName, count } from "./words.js";
 
 export const LEGEND = [
-  ["empty", "load0"], ["<25%", "load1"], ["<50%", "load2"], ["<75%", "load3"], ["<90%", "load4"], ["full", "load5"],
+  ["empty", "load0"], ["<25%", "load1"], ["<50%", "load2"], ["<75%", "load3"], ["<90%", "load4"], ["90% up", "load5"],
   ["held", "held"], ["not ready", "bad"],
 ];
 const COLOURS = [...LEGEND.map(([, colour]) => colour), "device", "device-free", "text", "dim", "card", "accent"];
 const STEPS = [0, 24, 49, 74, 89, Infinity];
 const MOST_GROUPS = 200;
-const CELLS_AT_ONCE = 1000;
+const CELLS_AT_ONCE = 400;
 const TITLE = 22;
 
 // The more nodes there are, the smaller a cell: [up to so many, width, height, gap].
-const SIZES = [[120, 104, 50, 6], [600, 36, 24, 3], [8000, 18, 13, 2], [40000, 7, 7, 1], [Infinity, 3, 3, 1]];
+const SIZES = [[400, 104, 50, 6], [1200, 36, 24, 3], [8000, 18, 13, 2], [40000, 7, 7, 1], [Infinity, 3, 3, 1]];
 
-function tightest({ percents }) {
-  let most = ["", 0];
-  for (const name in percents) if (percents[name] > most[1]) most = [name, percents[name]];
+// The resource that it is coloured by, which is its tightest unless one is chosen, and how full that is.
+function loadOf({ percents }, chosen) {
+  let most = [chosen, percents[chosen] ?? 0];
+  for (const name in chosen ? {} : percents) if (percents[name] > most[1]) most = [name, percents[name]];
   return most;
 }
 
 export class FleetMap {
-  #fleet; #key; #colours; #size; #cursor; #context; #nextSlice;
+  #fleet; #key; #colours; #size; #cursor; #context; #nextSlice; #chosen;
   #cells = new Map();
 
   constructor(fleet) {
@@ -41,9 +43,10 @@ export class FleetMap {
     this.#context = this.canvas.getContext("2d");
   }
 
-  draw(group, filter) {
-    const key = JSON.stringify([group, filter, this.#fleet.layout, this.canvas.clientWidth, devicePixelRatio]);
-    if (key !== this.#key) this.#layOut(group, filter);
+  draw(chosen) {
+    this.#chosen = chosen;
+    const key = JSON.stringify([chosen, this.#fleet.layout, this.canvas.clientWidth, devicePixelRatio]);
+    if (key !== this.#key) this.#layOut();
     this.#key = key;
     this.#paintChanged();
     this.#describe();
@@ -61,11 +64,15 @@ export class FleetMap {
     }
   }
 
-  #groups(group, filter) {
-    const has = (node) => node.name.includes(filter) || [...node.labels].some(([key, value]) => `${key}=${value}` === filter);
+  // The order is that of the moment of choosing, so that no cell moves from under the pointer.
+  #groups() {
+    const { group, colour, sort, find } = this.#chosen;
+    const has = (node) => node.name.toLowerCase().includes(find) || [...node.labels].some(([key, value]) => `${key}=${value}`.toLowerCase() === find);
+    const found = [...this.#fleet.nodes.values()].filter(has).map((node) => [sort ? -loadOf(node, colour)[1] : 0, node]);
+    found.sort((a, b) => a[0] - b[0] || (a[1].order < b[1].order ? -1 : 1));
     const groups = new Map();
-    for (const node of [...this.#fleet.nodes.values()].filter(has).sort((a, b) => byName(a.name, b.name))) {
-      let title = group ? (node.labels.get(group) ?? `no ${group}`) : "all";
+    for (const [, node] of found) {
+      let title = group !== "-" ? (node.labels.get(group) ?? `no ${group}`) : "all";
       if (!groups.has(title) && groups.size >= MOST_GROUPS) title = "the rest";
       if (!groups.has(title)) groups.set(title, []);
       groups.get(title).push(node);
@@ -74,8 +81,8 @@ export class FleetMap {
   }
 
   // Groups are blocks of one width, as many across as there is room for. A far larger one takes a whole row.
-  #layOut(group, filter) {
-    const groups = this.#groups(group, filter);
+  #layOut() {
+    const groups = this.#groups();
     const total = groups.reduce((sum, [, nodes]) => sum + nodes.length, 0);
     let [, width, height, gap] = SIZES.find(([most]) => total <= most);
     const [room, gutter, titles] = [this.canvas.clientWidth, 18, []];
@@ -135,10 +142,10 @@ export class FleetMap {
     const node = this.#fleet.nodes.get(cell?.name);
     if (!node) return false;
     const [{ x, y }, { width, height }] = [cell, this.#size];
-    const [[resource, percent], isLarge] = [tightest(node), width > 60];
+    const [[resource, percent], isLarge] = [loadOf(node, this.#chosen.colour), width > 60];
     const edge = cell === this.#cursor ? "text" : node.status !== "ready" ? "bad" : node.drain && "held";
     const inset = edge ? Math.min(isLarge ? 3 : 2, width / 2) : 0;
-    const load = STEPS.findIndex((most) => Math.max(percent, node.workloads && 1) <= most);
+    const load = STEPS.findIndex((most) => Math.max(percent, !this.#chosen.colour && node.workloads && 1) <= most);
     const note = !isLarge ? "" : node.status !== "ready" ? node.status : node.drain || (percent ? `${resource} ${percent}%` : "");
     const look = `${edge} ${load} ${note} ${width > 10 && node.devices}`;
     if (look === cell.look) return false;
@@ -193,7 +200,7 @@ export class FleetMap {
   }
 
   #open(cell) {
-    if (cell) location.hash = `#/node/${encodeURIComponent(cell.name)}`;
+    if (cell) location.hash = href("node", cell.name);
   }
 
   #press(event) {

@@ -1,27 +1,52 @@
 // What waits and why, and whether a workload would fit.
 
-import { call } from "./api.js";
-import { card, field, form, h, meter, nodeLink, show, table, text } from "./dom.js";
-import { polling } from "./polling.js";
-import { count, fullName, moment, request } from "./words.js";
+import { control, here, link, listed, nodeLink, pager } from "./address.js";
+import { ask, call } from "./api.js";
+import { card, form, h, meter, show, table, text } from "./dom.js";
+import { live, pageOf } from "./polling.js";
+import { count, moment, request } from "./words.js";
 
 const ASKED = { cpu: "4", memory: "16Gi", disk: "", gpu: "0.5", selector: "zone in (a,b)", tolerations: "", tenant: "" };
+const HIDDEN = "another tenant's workload";
+
+const awaited = ({ waits_for }) => listed(waits_for.map(([tenant, name]) => (name === HIDDEN ? name : link("workload", name, tenant))));
+
+export function waitFacts(waiting) {
+  return waiting && {
+    "place in line": count(waiting.position),
+    "why it waits": waiting.message,
+    "expected start": moment(waiting.expected_start ?? "not known"),
+    "waits for": waiting.waits_for.length > 0 && awaited(waiting),
+  };
+}
+
+function why(entry) {
+  const { message, held, reserved } = entry;
+  const nodes = reserved && [listed(reserved.nodes.map(nodeLink)), reserved.count > reserved.nodes.length && ` and ${count(reserved.count - reserved.nodes.length)} more`];
+  return [
+    message,
+    held > 0 && h("div", { className: "held" }, `Drains hold ${count(held)} of the nodes that could take it.`),
+    reserved && h("div", { className: "good" }, "Room is set aside for it on ", nodes, "."),
+    entry.waits_for.length > 0 && h("div", { className: "dim" }, "It waits for ", awaited(entry), "."),
+  ];
+}
+
+// `fixed` narrows it, as to one team.
+export function queueOf(fixed = {}) {
+  return live(() => ask("dashboard/queue", { page: here().values.page, ...fixed }), ({ items, more }) => {
+    const rows = items.map((each) => [
+      count(each.position), link(each.is_gang ? "gang" : "workload", each.name, each.tenant),
+      (each.is_gang ? `${count(each.members)} × ` : "") + request(each.request), moment(each.since), moment(each.expected_start ?? each.reserved?.start), why(each),
+    ]);
+    const rest = "page" in fixed ? more && h("p", { className: "dim" }, "More wait behind these.") : pager({ more });
+    return [table(["place", "workload", "request", "queued", "expected start", "why it waits"], rows, "Nothing waits."), rest];
+  });
+}
 
 export function queuePage(fleet) {
-  const [waiting, answer] = [h("div"), h("div", { role: "status" })];
+  const [line, answer] = [queueOf(), h("div", { role: "status" })];
 
-  const poll = polling(2000, async () => {
-    const demands = (await call("GET", "queue").catch(() => null))?.items;
-    const rows = demands?.map(({ example, count: many, since, refusal }) => [
-      fullName(example.tenant, example.name) + (many > 1 ? ` and ${count(many - 1)} like it` : ""),
-      request(example),
-      moment(since),
-      [refusal.message, !refusal.retryable && h("div", { className: "bad" }, "It would fit no node, even an empty one.")],
-    ]);
-    if (rows) show(waiting, table(["workload", "request", "queued", "why it waits"], rows, "Nothing waits."));
-  });
-
-  async function ask(given) {
+  async function explain(given) {
     const workload = Object.fromEntries(Object.entries(given).map(([key, value]) => [key, value.trim()]).filter(([, value]) => value));
     try {
       show(answer, funnel(await call("POST", "explain", workload)));
@@ -32,9 +57,9 @@ export function queuePage(fleet) {
 
   const fields = Object.entries(ASKED)
     .filter(([name]) => name !== "tenant" || !fleet.caller.tenant)
-    .map(([name, placeholder]) => field(name, h("input", { name, placeholder, size: name === "selector" ? 18 : 7 })));
-  const question = form(ask, fields, h("button", { className: "primary" }, "Ask"));
-  return { content: [card("The queue", waiting), card("Would this fit, and where?", question, answer)], update: () => poll() };
+    .map(([name, example]) => control(name, name, () => {}, { placeholder: example && `e.g. ${example}`, size: name === "selector" ? 20 : 8 }));
+  const question = form(explain, fields, h("button", { className: "primary" }, "Ask"));
+  return pageOf([card("The queue", line.element), card("Would this fit, and where?", question, answer)], line);
 }
 
 function funnel({ placement, refusal, checked, reasons, verdicts }) {

@@ -4,6 +4,8 @@ const STANDARD = ["cpu", "memory", "disk", "gpu"];
 
 export const byName = new Intl.Collator("en", { numeric: true }).compare;
 export const count = (number) => number.toLocaleString("en", { maximumFractionDigits: 2 });
+export const percent = (part, whole) => `${Math.floor((100 * part) / whole)}%`; // down, so that 100% is full
+export const date = (at) => new Date(at * 1000).toLocaleString("sv");
 export const fullName = (tenant, name) => (tenant ? `${tenant}/${name}` : name);
 
 export function amount(resource, number) {

@@ -1,0 +1,35 @@
+// Every drain, of a node or of some of its GPUs, begun or planned.
+
+import { here, nodeLink, pager } from "./address.js";
+import { ask } from "./api.js";
+import { card, h, show, table, text } from "./dom.js";
+import { polling } from "./polling.js";
+import { count, moment } from "./words.js";
+
+export const TRUSTED_MS = 5000; // for which "drained" is shown, from when it was asked
+
+export function drainsPage(fleet) {
+  const list = h("div");
+  let [found, askedAt] = [null, -Infinity];
+  const poll = polling(2000, async () => {
+    const started = performance.now();
+    [found, askedAt] = await ask("dashboard/drains", { page: here().values.page }).then((answer) => [answer, started], () => [found, -Infinity]);
+    draw();
+  }, false);
+
+  function draw() {
+    const isCurrent = !fleet.isLost && performance.now() - askedAt < TRUSTED_MS;
+    const rows = found?.items.map((each) => {
+      const holds = [...each.holds, ...each.planned];
+      const lines = (words) => holds.map((hold) => h("div", null, words(hold)));
+      const state = !isCurrent ? "unknown" : each.state === "active" ? "planned" : text(each.state === "drained" ? "good" : "held", each.state);
+      return [
+        nodeLink(each.node), each.gpus.length ? `GPU ${each.gpus.join(", ")}` : "the node", state,
+        lines((hold) => hold.owner), lines((hold) => hold.reason), lines((hold) => moment(hold.at)), lines((hold) => moment(hold.deadline)),
+        count(each.blockers), moment(each.expected_end),
+      ];
+    });
+    if (rows) show(list, table(["node", "what", "state", "held by", "reason", "begins", "deadline", "blockers", "expected end"], rows, "Nothing is held."), pager(found));
+  }
+  return { content: [card("Drains", list)], update: () => (draw(), poll()) };
+}

@@ -1,0 +1,50 @@
+// Lists of workloads, and the search for any name.
+
+import { control, here, href, link, listed, nodeLink, pager } from "./address.js";
+import { ask } from "./api.js";
+import { card, h, table, text } from "./dom.js";
+import { live, pageOf } from "./polling.js";
+import { moment, request } from "./words.js";
+
+const STATES = [["", "not ended"], ["queued"], ["reserved"], ["running"], ["paused"], ["stopping"], ["lost"], ["ended"]];
+
+export const workloadLink = ({ workload, tenant }) => link("workload", workload, tenant);
+
+export function stateOf({ state, cause, fault }) {
+  const asked = cause === "resuming" ? "asked to resume" : "asked to pause";
+  const words = !cause ? state : state === "paused" ? asked : `${state} (${cause})`;
+  return [words, fault && h("div", { className: "bad" }, fault)];
+}
+
+export function workloadTable(placements, whenEmpty = "None.") {
+  const rows = placements.map((each) => [workloadLink(each), stateOf(each), nodeLink(each.node), request(each.request), moment(each.since ?? each.booked_at), moment(each.deadline)]);
+  return table(["workload", "state", "node", "request", "since", "ends"], rows, whenEmpty);
+}
+
+// `fixed` narrows it, as to one node or one team.
+export function workloadList(fixed = {}) {
+  const { q, state, page, tenant } = here().values;
+  return ask("dashboard/workloads", { q, state, page, tenant, ...fixed });
+}
+
+export function workloadsPage(fleet) {
+  const list = live(workloadList, (found) => [workloadTable(found.items, "No workload matches."), pager(found)]);
+  const controls = h("div", { className: "row" },
+    control("Name has", "q", list.update, { type: "search" }),
+    control("State", "state", list.update, { choices: STATES }),
+    !fleet.caller.tenant && control("Team", "tenant", list.update));
+  return pageOf([card("Workloads", controls, list.element)], list);
+}
+
+export function searchPage() {
+  const { q = "" } = here().values;
+  const results = live(() => ask("dashboard/search", { q }), ({ found, most }) => {
+    const rows = Object.entries(found).filter(([, keys]) => keys.length).map(([kind, keys]) => [kind, [
+      listed(keys.slice(0, most).map(([tenant, name]) => link(kind, name, tenant))),
+      keys.length > most && [", ", kind === "workload" ? h("a", { href: href("workloads", "", { q }) }, "and more") : text("dim", "and more")],
+    ]]);
+    const past = !q.includes("/") ? link("workload", q) : link("workload", q.split("/")[1], q.split("/")[0]);
+    return table(["kind", "names"], rows, ["Nothing has that name now. A workload that ended long ago may have a history: ", past]);
+  }, Infinity);
+  return pageOf([card(`Names with “${q}”`, results.element)], results);
+}
