@@ -43,7 +43,9 @@ class BackendSet:
         self._settings, self._router, self._tls, self._changed = settings, router, tls, changed
         if settings.health_path is not None:
             self.followers.append(
-                lambda own: model_listings.follow(own, settings.health_interval, self._listed)
+                lambda own: model_listings.follow(
+                    own, settings.health_interval, self._listed, self.by_name
+                )
             )
 
     def set(self, targets: Iterable[Target]) -> None:
@@ -121,7 +123,7 @@ class BackendSet:
         if path is not None:
             self.unchecked.add(backend)
             self._checkers[backend] = HealthChecker(
-                backend, path, settings, self._router, self._checked
+                backend, path, settings, self._router, self._checked, self.by_name
             )
         self._following[backend] = [asyncio.create_task(each(backend)) for each in self.followers]
         for task in self._following[backend]:

@@ -11,7 +11,10 @@ the requests that wait on it move to other workers.
 """
 
 import asyncio
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sized
+from contextlib import suppress
+from itertools import count
 
 import structlog
 
@@ -21,6 +24,7 @@ from moorage.gateway.upstream.pool import probe
 from moorage.routing import Router
 
 UNHEALTHY_THRESHOLD = 2  # failed checks in a row; one bad answer from a busy worker proves little
+CONNECTS_PER_SECOND = 50  # for the checks of all workers together
 RECHECK_SECONDS = 0.5
 SENDING_SECONDS = 3  # a worker is sending if a byte came this recently
 LATE_SECONDS = 10
@@ -36,7 +40,9 @@ class HealthChecker:
         settings: Settings,
         router: Router,
         checked: Callable[[Backend], None],
+        workers: Sized,
     ) -> None:
+        self._workers = workers
         self._backend, self._settings, self._router = backend, settings, router
         self._failures = 0
         self._unanswered: float | None = None  # seconds since the oldest check with no answer
@@ -45,10 +51,23 @@ class HealthChecker:
 
     async def _run(self, path: bytes, checked: Callable[[Backend], None]) -> None:
         interval = self._settings.health_interval
-        while True:
-            await self._check(path)
+        for turn in count():
+            every = math.ceil(len(self._workers) / (CONNECTS_PER_SECOND * interval)) or 1
+            if self._failures or not turn % every or not await self._passes_on_kept(path):
+                await self._check(path)
             checked(self._backend)
             await asyncio.sleep(min(interval, RECHECK_SECONDS) if self._failures else interval)
+
+    async def _passes_on_kept(self, path: bytes) -> bool:
+        """Only a new connection shows that a worker takes them, but among many those cost too much."""
+        self._unanswered = self._unanswered or 0
+        with suppress(OSError):
+            async with asyncio.timeout(self._settings.connect_timeout):
+                if (await self._backend.ask(path))[0] < 500:
+                    self._unanswered = None
+                    self._mark_up()
+                    return True
+        return False
 
     async def _check(self, path: bytes) -> None:
         """Any answer below 500 passes: a 404 or a 401 shows that a server is there, too."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 
 import msgspec
@@ -13,6 +13,7 @@ from moorage.gateway.upstream.backend import PROBE_SECONDS, Backend
 PATH = b"/v1/models"
 INTERVALS = 3  # of the health check, between two listings
 UNLISTED_INTERVALS = 150  # after a 404, which shows that it is some other kind of server
+LISTINGS_PER_SECOND = 20  # of all workers together
 MAX_MODELS = 1_000
 
 
@@ -25,7 +26,9 @@ class _Listing(Struct):
     data: list[_Model]
 
 
-async def follow(backend: Backend, interval: float, changed: Callable[[Backend], None]) -> None:
+async def follow(
+    backend: Backend, interval: float, changed: Callable[[Backend], None], workers: Sized
+) -> None:
     """Keeps `backend.listed`. A worker that gives no answer keeps its last listing."""
     while True:
         status = 0
@@ -38,7 +41,8 @@ async def follow(backend: Backend, interval: float, changed: Callable[[Backend],
                     backend.adapters = frozenset(own.id for own in models if own.parent)
                     changed(backend)
         intervals = UNLISTED_INTERVALS if status == 404 else INTERVALS
-        await asyncio.sleep(interval * intervals * random.uniform(0.8, 1))
+        pause = max(interval * intervals, len(workers) / LISTINGS_PER_SECOND)
+        await asyncio.sleep(pause * random.uniform(0.8, 1))
 
 
 async def _ask(backend: Backend) -> tuple[int, list[_Model]]:
