@@ -87,7 +87,7 @@ def test_importing_the_library_loads_no_command_line_or_file_code():
         "rich",
         "yaml",
         "sqlite3",
-        "litestar",
+        "uvicorn",
         "httpx",
         "matplotlib",
         "moorage.cli",

@@ -15,7 +15,7 @@ import uvloop
 from moorage import listening
 from moorage.client import saved_tokens
 from moorage.model.access import digest, new_secret
-from moorage.server.app import application
+from moorage.server.app import Application
 from moorage.server.external import sync, systems
 from moorage.server.http.connections import IDLE_SECONDS, Connections
 from moorage.server.http.limits import Limits
@@ -101,9 +101,12 @@ async def _run(elector: LeaderElector, listener: socket.socket) -> None:
     )
     elector.metrics.connections.set_function(lambda: connections.count)
     elector.metrics.open_calls.set_function(lambda: limits.total_open)
+    application = Application(elector, limits)
     server = _Server(
         uvicorn.Config(
-            application(elector, limits),
+            application,
+            interface="asgi3",
+            lifespan="off",
             http=connections.protocol(),
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
@@ -133,6 +136,7 @@ async def _run(elector: LeaderElector, listener: socket.socket) -> None:
     sweeping = asyncio.create_task(connections.close_overdue())
     await server.serve([listener])
     sweeping.cancel()
+    await application.close()
     electing.cancel()
     with suppress(asyncio.CancelledError):
         await electing

@@ -1,7 +1,7 @@
 """What a route is, and what its function is given: one call, with the caller's rights applied."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,10 +34,6 @@ class Reply(NamedTuple):
 
     value: Any
     status: int = 200
-
-
-class Stream(NamedTuple):
-    chunks: AsyncIterator[bytes]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ HEAD_SECONDS = 10
 IDLE_SECONDS = 75  # longer than the time between an agent's heartbeats
 MAX_HEAD = 256 * 2**10  # bytes
 
+ARRIVED = "moorage.arrived"  # in the scope of a request whose body needs no timeout
+
 _REFUSAL = b"HTTP/1.1 %b\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
@@ -94,6 +96,10 @@ class Connection(HttpToolsProtocol):
         self._has_begun = False
         self._all.awaited.pop(self, None)
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self.scope[ARRIVED] = True  # type: ignore[literal-required]
+        super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()

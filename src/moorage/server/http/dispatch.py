@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
-from litestar.types import HTTPScope, Receive
 from msgspec import structs
 
 from moorage.formats import wire
@@ -16,7 +15,8 @@ from moorage.model.errors import Denied, InvalidInput, MoorageError, Unavailable
 from moorage.model.gangs import GangState
 from moorage.model.records import Placement
 from moorage.server.http import privacy, problems, requests
-from moorage.server.http.calls import Call, Reply, Route, Stream
+from moorage.server.http.asgi import HttpResponse, Receive, Scope, Stream
+from moorage.server.http.calls import Call, Reply, Route
 from moorage.server.http.limits import Limits, Ticket
 from moorage.server.http.problems import Unauthenticated
 from moorage.server.leadership import idempotency
@@ -26,14 +26,6 @@ from moorage.server.leadership.leader_state import LeaderState
 COMMIT_SECONDS = 50e-6  # that a change takes to be stored, after its call has run
 
 Headers = Mapping[bytes, bytes]
-
-
-class HttpResponse(NamedTuple):
-    status: int
-    body: bytes | Stream
-    content_type: str = "application/json"
-    headers: dict[str, str] | None = None
-    verify: bool = False
 
 
 def error_response(error: MoorageError) -> HttpResponse:
@@ -63,7 +55,7 @@ async def handle(
     leader: LeaderState,
     limits: Limits,
     route: Route,
-    scope: HTTPScope,
+    scope: Scope,
     headers: Headers,
     receive: Receive,
 ) -> HttpResponse:
@@ -87,11 +79,11 @@ async def _run(
     leader: LeaderState,
     ticket: Ticket,
     route: Route,
-    scope: HTTPScope,
+    scope: Scope,
     headers: Headers,
     receive: Receive,
 ) -> HttpResponse:
-    raw = await requests.raw_body(receive, headers)
+    raw = await requests.raw_body(scope, receive, headers)
     await ticket.turn(len(raw))
     caller, secret = authenticate(leader, headers)  # it may have been revoked meanwhile
     authorize(caller, route.roles)
@@ -119,7 +111,7 @@ async def _run_held(call: Call, route: Route) -> HttpResponse:
     return _encode(call, await route.function(call))
 
 
-def _run_idempotent(call: Call, route: Route, scope: HTTPScope, raw: bytes) -> HttpResponse:
+def _run_idempotent(call: Call, route: Route, scope: Scope, raw: bytes) -> HttpResponse:
     """Nothing is awaited here, so a reply is stored in the same commit as its call's changes."""
     leader, caller, headers = call.leader, call.caller, call.headers
     if not (route.idempotency_key and b"idempotency-key" in headers):

@@ -11,8 +11,8 @@ from moorage import listening
 from moorage.client.async_http import AsyncHttp, Connections
 from moorage.client.exchange import Message
 from moorage.model.errors import Unavailable
-from moorage.server.http.calls import Stream
-from moorage.server.http.dispatch import Headers, HttpResponse
+from moorage.server.http.asgi import HttpResponse, Stream
+from moorage.server.http.dispatch import Headers
 
 T = TypeVar("T")
 

@@ -16,7 +16,8 @@ from moorage.model.deployments import Deployment
 from moorage.model.node import Node
 from moorage.model.workload import Workload
 from moorage.server.http import problems
-from moorage.server.http.calls import Route, Stream
+from moorage.server.http.asgi import Stream
+from moorage.server.http.calls import Route
 
 Schema = dict[str, Any]
 

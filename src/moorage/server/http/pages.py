@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moorage.server.http.dispatch import HttpResponse
+from moorage.server.http.asgi import HttpResponse
 
 FOLDER = Path(__file__).parents[1] / "dashboard"
 

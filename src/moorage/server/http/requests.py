@@ -2,18 +2,20 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
-from litestar.types import Receive
 
 from moorage.formats import wire
 from moorage.model import fields
 from moorage.model.errors import InvalidInput
 from moorage.model.node import Node
 from moorage.model.workload import Workload
+from moorage.server.http.asgi import Receive, Scope
 from moorage.server.http.calls import Route
+from moorage.server.http.connections import ARRIVED
 from moorage.server.http.problems import TooLarge
 
 MAX_BODY = 2**20
@@ -26,11 +28,11 @@ _QUERY: dict[type, Any] = {
 }
 
 
-async def raw_body(receive: Receive, headers: Mapping[bytes, bytes]) -> bytes:
+async def raw_body(scope: Scope, receive: Receive, headers: Mapping[bytes, bytes]) -> bytes:
     too_large = int(headers.get(b"content-length", 0)) > MAX_BODY
     body, more = b"", b"content-length" in headers or b"transfer-encoding" in headers
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with nullcontext() if ARRIVED in scope else asyncio.timeout(BODY_SECONDS):
             while more and not too_large:
                 message = await receive()
                 if message["type"] != "http.request":

@@ -11,7 +11,8 @@ import msgspec
 from moorage.formats import wire
 from moorage.model.errors import Unavailable
 from moorage.server.http import privacy
-from moorage.server.http.calls import READERS, Call, Stream, route
+from moorage.server.http.asgi import Stream
+from moorage.server.http.calls import READERS, Call, route
 from moorage.server.overview import Overview
 
 _OPEN: WeakValueDictionary[tuple[int, str | None], Overview] = WeakValueDictionary()

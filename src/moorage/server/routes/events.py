@@ -7,7 +7,8 @@ from moorage.fleet.changes import HistoryGone
 from moorage.formats import wire
 from moorage.model import fields
 from moorage.server.http import privacy
-from moorage.server.http.calls import READERS, TENANT, Call, Stream, route
+from moorage.server.http.asgi import Stream
+from moorage.server.http.calls import READERS, TENANT, Call, route
 from moorage.server.leadership.feed import ANY_CHANGE, TenantKey
 from moorage.store.base import StoredEvent
 
