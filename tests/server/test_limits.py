@@ -4,7 +4,7 @@ import asyncio
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -98,9 +98,9 @@ def token(tenant):
 
 async def call(limited, log, tenant, seconds, commit=0.0, is_essential=False):
     """It is charged `seconds`, and then waits for its commit."""
-    with (ticket := limited.ticket(token(tenant), is_essential=is_essential)):
-        await ticket.check()
-        await ticket.turn()
+    await (ticket := limited.ticket(token(tenant), is_essential=is_essential)).check()
+    with ticket:
+        await ticket.begin()
         ticket.charge(seconds)
         log.append(tenant)
         await asyncio.sleep(commit)
@@ -154,6 +154,34 @@ def test_a_line_that_is_too_long_is_refused_but_a_release_is_not(monkeypatch):
 
     refused = [isinstance(result, TooManyCalls) for result in asyncio.run(run())]
     assert refused == [False] * 6 + [True] * 14 + [False] * 10
+
+
+@pytest.mark.parametrize("is_essential", [False, True])
+def test_a_tenant_far_past_its_calls_is_still_served_and_so_are_others(is_essential):
+    async def run():
+        limited, log = Limits(40, 10, 0.25, lambda: False), []
+
+        async def insist():
+            while True:
+                with suppress(TooManyCalls):
+                    await call(limited, log, "many", 0, 0.005, is_essential)
+                await asyncio.sleep(0)
+
+        flood = [asyncio.create_task(insist()) for _ in range(38)]
+        while log.count("many done") < 200:
+            await call(limited, log, "other", 0, 0.005)
+        for task in flood:
+            assert task.cancel()
+
+    asyncio.run(asyncio.wait_for(run(), 20))
+
+
+def test_connections_that_never_read_make_way_for_a_new_one(serve, connect):
+    server = serve(max_connections=10)
+    for _ in range(10):
+        connect(server, b"GET /openapi.json HTTP/1.1\r\nhost: x\r\n\r\n" * 500)
+    time.sleep(1)
+    assert server.client().summary() is not None
 
 
 def test_a_commit_wakes_only_the_readers_that_it_concerns():

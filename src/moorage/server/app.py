@@ -34,11 +34,10 @@ class Handlers:
             leader = self._elector.leader
             if leader is not None:
                 return await dispatch.handle(leader, self._limits, route, scope, headers, receive)
-            body = await requests.raw_body(scope, receive, headers)
-            target = scope["raw_path"] + (
-                b"?" + scope["query_string"] if scope["query_string"] else b""
-            )
-            return await self._forward(route.method, target, headers, body)
+            query = b"?" + scope["query_string"] if scope["query_string"] else b""
+            with self._limits.passing_on(is_essential=route.is_essential):
+                body = await requests.raw_body(scope, receive, headers)
+                return await self._forward(route.method, scope["raw_path"] + query, headers, body)
 
         return handler
 

@@ -65,8 +65,8 @@ async def handle(
         await leader.wait_committed()
         raise
     ticket = limits.ticket(caller, is_essential=route.is_essential)
+    await ticket.check()
     with ticket:
-        await ticket.check()
         try:
             result = await _run(leader, ticket, route, scope, headers, receive)
         except MoorageError as error:
@@ -84,7 +84,7 @@ async def _run(
     receive: Receive,
 ) -> HttpResponse:
     raw = await requests.raw_body(scope, receive, headers)
-    await ticket.turn(len(raw))
+    await ticket.begin(len(raw))
     caller, secret = authenticate(leader, headers)  # it may have been revoked meanwhile
     authorize(caller, route.roles)
     if b"%2f" in scope["raw_path"].lower():

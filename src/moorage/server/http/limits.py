@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from moorage.model.access import Token
-from moorage.model.errors import Overloaded
+from moorage.model.errors import Overloaded, Unavailable
 
 T = TypeVar("T")
 
@@ -23,9 +23,7 @@ MOST_DEBT_SECONDS = 0.25  # for time that nobody else wanted
 LONG_CALL_SECONDS = 0.001
 MOST_WAIT_SECONDS = 4  # that a caller's line would take to run. A client's try ends after 5
 MOST_WAITING_BYTES = 64 * 2**20
-REFUSALS_PER_SECOND = (
-    500  # of one caller. More are answered late, which slows one that never pauses
-)
+REFUSALS_PER_SECOND = 500  # of one caller. More are answered late, to slow one that never pauses
 CALLS_PER_NODE = 32
 RESERVED = 0.1  # of the connections, for administrators, heartbeats and releases
 
@@ -64,6 +62,7 @@ class Limits:
         self, connections: int, tenant_calls: int, share: float, is_behind: Callable[[], bool]
     ) -> None:
         self.most_open, self.tenant_calls = math.ceil(connections * (1 - RESERVED)), tenant_calls
+        self.refusals_left = math.ceil(connections * RESERVED / 2)  # that can be answered late
         self.open: Counter[Hashable] = Counter()  # calls and streams, by caller
         self.total_open = 0
         self.under_way = 0  # calls that have not had to wait, and are not held for a change
@@ -74,8 +73,7 @@ class Limits:
         self._runner: asyncio.Task[None] | None = None
 
     def ticket(self, caller: Token, *, is_essential: bool) -> "Ticket":
-        """A tenant's essential calls have an account of their own, so they wait behind no other."""
-        is_limited = not (is_essential or caller.role == "admin")
+        """A tenant's essential calls are counted and charged apart, so they wait behind no other."""
         owner = caller.tenant or (caller.id,)
         account = None
         if caller.tenant or caller.role == "read-only":
@@ -83,9 +81,19 @@ class Limits:
             account = self._accounts.get(key) or self._accounts.setdefault(
                 key, Account(self._share)
             )
+        if caller.role == "admin":
+            return Ticket(self, owner, account, math.inf, is_essential=True)
+        if is_essential:
+            return Ticket(self, (owner, True), account, self.most_open / 2, is_essential=True)
         if caller.role == "node":
-            return Ticket(self, (caller.id,), account, CALLS_PER_NODE if is_limited else None)
-        return Ticket(self, owner, account, self.tenant_calls if is_limited else None)
+            return Ticket(self, (caller.id,), account, CALLS_PER_NODE)
+        return Ticket(self, owner, account, self.tenant_calls)
+
+    def passing_on(self, *, is_essential: bool) -> "Ticket":
+        """On a standby, which cannot tell callers apart, and needs a second file for each call."""
+        if not is_essential and self.total_open >= self.most_open / 2:
+            raise Unavailable("this standby has too many calls open; try the leader")
+        return Ticket(self, None, None, math.inf)
 
     def join_line(self, account: Account) -> asyncio.Future[None]:
         if not account.line:
@@ -118,20 +126,25 @@ class Limits:
 
 
 class Ticket:
-    """One call's or stream's place. With no `most` calls, it is never refused."""
+    """One call's or stream's place. An essential one is refused only past its owner's `most`."""
 
-    __slots__ = ("_account", "_is_under_way", "_limits", "_most", "_owner")
+    __slots__ = ("_account", "_is_essential", "_is_under_way", "_limits", "_most", "_owner")
 
     def __init__(
-        self, limits: Limits, owner: Hashable, account: Account | None, most: int | None
+        self,
+        limits: Limits,
+        owner: Hashable,
+        account: Account | None,
+        most: float,
+        *,
+        is_essential: bool = False,
     ) -> None:
         self._limits, self._owner, self._account, self._most = limits, owner, account, most
-        self._is_under_way = False
+        self._is_essential, self._is_under_way = is_essential, False
 
     def __enter__(self) -> None:
         self._limits.open[self._owner] += 1
         self._limits.total_open += 1
-        self.set_under_way(not self._is_busy())
 
     def __exit__(self, *_: object) -> None:
         limits = self._limits
@@ -149,13 +162,13 @@ class Ticket:
         return account is not None and (bool(account.line) or account.debt() > BURST_SECONDS)
 
     async def check(self) -> None:
-        """Raises `Overloaded` if the call may not go on."""
+        """Raises `Overloaded` if the call may not be opened. So one that is refused is never counted."""
         limits, account = self._limits, self._account
-        if self._most is None:
+        if (count := limits.open[self._owner]) >= self._most:
+            await self._refuse(f"this caller has {count:,} calls and streams open", 1)
+        if self._is_essential:
             return
-        if limits.open[self._owner] > self._most:
-            await self._refuse(f"this caller has {self._most:,} calls and streams open", 1)
-        if limits.total_open > limits.most_open:
+        if limits.total_open >= limits.most_open:
             raise Overloaded("the server has too many calls open; nothing was changed", 1)
         if account is not None and account.line:
             wait = len(account.line) * account.cost
@@ -163,13 +176,21 @@ class Ticket:
                 await self._refuse("this caller is over its share of the server's time", wait / 2)
 
     async def _refuse(self, why: str, seconds: float) -> None:
-        self.set_under_way(False)
-        if (account := self._account) is not None:
+        if (account := self._account) is not None and self._limits.refusals_left:
             now = monotonic()
             delay = min(max(account.refused_until - now, 0), MOST_WAIT_SECONDS)
             account.refused_until = now + delay + 1 / REFUSALS_PER_SECOND
-            await asyncio.sleep(delay)
+            self._limits.refusals_left -= 1
+            try:
+                await asyncio.sleep(delay)
+            finally:
+                self._limits.refusals_left += 1
         raise TooManyCalls(f"{why}; nothing was changed", min(math.ceil(seconds), 10) or 1)
+
+    async def begin(self, size: int = 0) -> None:
+        """Once the whole call has arrived."""
+        self.set_under_way(True)
+        await self.turn(size)
 
     async def turn(self, size: int = 0) -> None:
         """Wait, if the caller is busy. `size` is the bytes that the call holds meanwhile."""

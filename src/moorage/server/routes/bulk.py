@@ -31,7 +31,14 @@ def place_each(call: Call) -> Items[Result]:
     return _results(call.fleet.place_each(workloads_from_body(call)))
 
 
-@route("POST /v1/bulk/confirm", OWNERS, Items[Result], body=NamedWorkloads, query=TENANT)
+@route(
+    "POST /v1/bulk/confirm",
+    OWNERS,
+    Items[Result],
+    body=NamedWorkloads,
+    query=TENANT,
+    is_essential=True,
+)
 def confirm_each(call: Call) -> Items[Result]:
     """Say of each of these reserved workloads that it is running."""
     return _results(call.fleet.confirm_each(_named(call)))

@@ -31,7 +31,8 @@ def place_gang(call: Call) -> Reply:
     return Reply(placed, 202 if placed.state == "queued" else 200 if is_repeat else 201)
 
 
-@route("GET /v1/gangs/{name}", READERS, GangState, query=TENANT)
+# Essential, since the command line asks this before it renews or releases.
+@route("GET /v1/gangs/{name}", READERS, GangState, query=TENANT, is_essential=True)
 def gang(call: Call) -> GangState:
     """Show a gang, and if it is queued, when it should start."""
     return call.fleet.gang(call.path["name"], tenant=call.tenant)

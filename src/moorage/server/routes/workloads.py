@@ -163,7 +163,7 @@ def release(call: Call) -> Placement | None:
     return call.fleet.release(call.path["name"], tenant=call.tenant, id=call.id, cause=cause)
 
 
-@route("POST /v1/workloads/{name}/confirm", OWNERS, Placement, **ONE)
+@route("POST /v1/workloads/{name}/confirm", OWNERS, Placement, is_essential=True, **ONE)
 def confirm(call: Call) -> Placement:
     """Say that a reserved workload is running."""
     return call.fleet.confirm(call.path["name"], tenant=call.tenant, id=call.id)
