@@ -76,6 +76,15 @@ def test_a_standby_that_differs_warns_and_has_its_way_when_it_leads(serve, postg
     assert (now["strategy"], now["max_grace"]) == ("least-loaded", "1m")
 
 
+def test_a_takeover_does_not_undo_a_change_to_what_both_had_as_a_flag(serve, postgres):
+    leader = serve(db := postgres.new_database(), strategy="binpack")
+    standby = warm(serve(db, strategy="binpack"))
+    leader.admin.update_settings(strategy="tight")
+    leader.process.terminate()
+    eventually(lambda: standby.readiness() == "leading", 20)
+    assert standby.admin.settings()["strategy"] == "tight"
+
+
 @pytest.mark.parametrize(
     ("last", "events"),
     [(1, []), (9, [StoredEvent(5, None, "")]), (3, [StoredEvent(2, None, "another")]), (3, [])],

@@ -135,6 +135,8 @@ class LeaderElector:
         self._errors.reset()
         if stored.feed.last < self._last_committed:  # as after a failover to a replica that lagged
             log.error("the store has lost changes", had=self._last_committed, has=stored.feed.last)
+        if keys := stored.differing_settings():
+            log.info("storing the settings that this server was given", keys=keys)
         leader = LeaderState(stored, self._store)
         leader.writable = not self._write_failed
         self.leader, why = leader, "the server is stopping"

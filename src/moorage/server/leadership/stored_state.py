@@ -94,9 +94,13 @@ class StoredState:
         """Those that have no events: the replies since the last that it has, and all the others."""
         if has_tokens:
             self.tokens = tokens.Tokens(self.save, time.time)
+        before, flags = self.stored_settings, self.settings.fleet
         for row in rows:
             with loading.reading(row):
                 self._load_row(row)
+        for key in before.keys() & flags.keys():
+            if flags[key] == before[key] != self.stored_settings.get(key):
+                del flags[key]  # it was changed after it applied, and a takeover must not undo that
         self.replies.forget_expired()
         self.replies.trim()
         self.unsaved.clear()  # the leader has made those deletions
