@@ -63,6 +63,15 @@ def test_a_client_cuts_a_long_list_into_calls(serve):
     assert [each.request for each in server.admin.place_each(many)] == many
 
 
+def test_a_later_call_that_fails_whole_loses_no_earlier_results(serve):
+    server = serve()
+    server.admin.put_node(Node("n", cpu=2_000, heartbeat=False))
+    own = [Workload(f"w{number}", cpu=1) for number in range(1_001)]
+    acme = server.client_of("tenant", tenant="acme")
+    results = acme.place_each([*own, Workload("theirs", cpu=1, tenant="other")])
+    assert [type(result).__name__ for result in results] == ["Placement"] * 1_000 + ["Denied"] * 2
+
+
 def test_the_command_line(serve, moorage, monkeypatch):
     server = serve()
     monkeypatch.setenv("MOORAGE_URL", server.url)

@@ -17,11 +17,16 @@ MAX_BYTES = 900_000  # of one call's body
 
 
 def _in_calls(action: str, items: Sequence[object], **query: Any) -> Steps[list[Any]]:
-    """A call that fails as a whole raises, and those before it stand."""
+    """If the first call fails as a whole, it raises. A later one's error is the result of all the rest."""
     if len(items) > 1 and (len(items) > MAX_BATCH or len(wire.encode(items)) > MAX_BYTES):
         cut, results = (len(items) + 1) // 2 if len(items) <= MAX_BATCH else MAX_BATCH, []
         for start in range(0, len(items), cut):
-            results += yield from _in_calls(action, items[start : start + cut], **query)
+            try:
+                results += yield from _in_calls(action, items[start : start + cut], **query)
+            except MoorageError as error:
+                if not results:
+                    raise
+                return results + [error] * (len(items) - start)
         return results
     body = {"workloads": items}
     found = yield from _items(Items[Result], "POST", f"/v1/bulk/{action}", body, **query)

@@ -179,6 +179,7 @@ class Attempts:
         self._index = 0
         self._failures = 0
         self._first_failure = 0.0
+        self._may_have_acted = False
         self._backoff = Backoff(0.1, 0.5)  # between rounds of all the servers
         self._queued_at = time.monotonic()
 
@@ -222,10 +223,13 @@ class Attempts:
         self._first_failure = self._first_failure or now
         if isinstance(error, Overloaded):  # every server would say the same, and nothing was done
             if now + error.retry_after - self._first_failure > servers.retry_for:
+                if self._may_have_acted:
+                    raise Unavailable(f"{servers.last_failure}; since then it is overloaded")
                 raise error
             return error.retry_after * random.uniform(1, 1.5)
         self._failures += 1
         unsent = isinstance(error, NoAnswer) and not error.sent
+        self._may_have_acted |= not unsent
         hint = "; is the server running, and is MOORAGE_URL right?" if unsent else ""
         origin, prefix, _ = servers.addresses[self._index]
         servers.last_failure = failure = f"{origin}{prefix}: {error}{hint}"

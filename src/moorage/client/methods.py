@@ -7,6 +7,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from moorage.client.exchange import Request, Steps
+from moorage.model.errors import MoorageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,7 +69,12 @@ def blocking(make_steps: Method) -> Method:
         try:
             request = next(steps)
             while True:
-                request = steps.send(client._ask(request))
+                try:
+                    answer = client._ask(request)
+                except MoorageError as error:
+                    request = steps.throw(error)
+                else:
+                    request = steps.send(answer)
         except StopIteration as done:
             return done.value
 
@@ -81,7 +87,12 @@ def awaitable(make_steps: Method) -> Method:
         try:
             request = next(steps)
             while True:
-                request = steps.send(await client._ask(request))
+                try:
+                    answer = await client._ask(request)
+                except MoorageError as error:
+                    request = steps.throw(error)
+                else:
+                    request = steps.send(answer)
         except StopIteration as done:
             return done.value
 
