@@ -24,6 +24,18 @@ def fill(fleet, **racks):
     return fleet
 
 
+def test_a_gang_that_fits_only_in_a_rare_arrangement_needs_no_moves():
+    fleet = Fleet([Node("a", cpu=7), Node("b", cpu=10)])
+    gang = Gang("g", [Workload(f"m{n}", cpu=cpu) for n, cpu in enumerate([2, 3, 6, 4, 2])])
+    plan = room.plan(fleet, [gang], never)
+    assert (plan.met, plan.steps) == (True, ())
+
+
+def test_a_label_that_no_node_has_is_named():
+    plan = room.plan(fill(Fleet(), a=[0, 0, 0]), [Gang("g", GANG.members, within="rak")], never)
+    assert plan.reason == "g has no room. No node has the label rak"
+
+
 def test_the_rack_that_takes_the_fewest_moves_is_freed():
     fleet = fill(Fleet(), a=[0, 0, -1], b=[3, 2, 3], c=[1, 2, 1], d=[0, 5])
     with pytest.raises(Unplaceable):
@@ -62,3 +74,16 @@ def test_a_gang_that_waits_on_a_server(serve, moorage, monkeypatch):
         server.admin.release(step["workload"])
     assert server.admin.gang("train").state == "reserved"
     assert "does not wait" in moorage("plan", "consolidate", "--gang", "train").err
+
+
+def test_it_says_so_if_the_gang_gets_its_room_and_still_waits(serve, moorage, monkeypatch):
+    server = serve()
+    monkeypatch.setenv("MOORAGE_URL", server.url)
+    fill(server.admin, a=[0, 0, 0, 0]).put_tenant("acme", quota={"gpu": 24})
+    server.admin.place(Workload("first", gpu=1, tenant="acme"))
+    members = [Workload(f"m{rank}", gpu=8, tenant="acme") for rank in range(3)]
+    server.admin.place_gang(Gang("train", members, "rack", wait=True))
+    result = moorage("plan", "consolidate", "--gang", "train", "--tenant", "acme", "--apply")
+    assert result.status == 1
+    assert "acme/train still waits" in result.err
+    assert "quota" in result.err

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from moorage.fleet.state import FleetState
-from moorage.fleet.tenants.quotas import CODE
 from moorage.model.errors import Refusal
 from moorage.model.frozen import EMPTY
 from moorage.model.quantities import describe
+from moorage.model.tenant import QUOTA_EXCEEDED
 from moorage.model.workload import WorkloadSpec
 from moorage.placement.filters.nodes import tenancy_of
 
@@ -56,7 +56,10 @@ def refusal(
     limit = limit_reached_later(state, spec, needs)
     if limit is None or limit == "quota":
         return state.quotas.refusal(name, spec.tenant, needs)
-    code, message = CODE, "what its tenant may still take is set aside for the head of the queue"
+    code, message = (
+        QUOTA_EXCEEDED,
+        "what its tenant may still take is set aside for the head of the queue",
+    )
     if _passes_aged(state, spec, needs):
         message = "what its tenant may still take is set aside for an older workload of its own"
     if resource := _short_of(state, spec, needs, []):

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from moorage.fleet.fleet import Fleet, state_of
+from moorage.fleet.gangs.search import GangSearch, Job
 from moorage.fleet.transaction import Transaction, placement_on
 from moorage.fleet.workloads import moving
 from moorage.model.records import Placement, spec_in
@@ -130,6 +131,10 @@ class Draft:
         """Book a new workload. It stays where it is put."""
         new = placement_on(self.state, account, workload)
         return self._transaction.add(structs.replace(new, state="running"))
+
+    def add_gang(self, job: Job) -> list[Placement] | None:
+        """Book it as the fleet would, if it fits with no moves."""
+        return GangSearch(self.state, self._transaction, job).run()
 
 
 def untracked_note(accounts: Iterable[NodeAccount]) -> str:

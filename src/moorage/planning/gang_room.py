@@ -58,6 +58,8 @@ def _fewest_moves(
 
 def place(draft: Draft, job: Job) -> list[Placement] | None:
     """Books its members, in their order. After None the draft is as it was."""
+    if (placed := draft.add_gang(job)) is not None:
+        return placed
     start = draft.mark()
     tried: list[tuple[int, Mask, Mask]] = []
     for least, domain in options(draft, job)[:MOST_DOMAINS]:

@@ -8,6 +8,7 @@ from moorage.fleet.gangs.search import Job
 from moorage.model.gangs import Gang
 from moorage.model.records import Placement
 from moorage.model.workload import Workload, spec_of
+from moorage.placement import topology
 from moorage.planning import bounds, clearing, gang_room
 from moorage.planning.draft import Draft, IsLate, steps
 from moorage.planning.plans import Outcome, Plan
@@ -69,6 +70,10 @@ def _fewest_moves(draft: Draft, workload: Workload | Gang) -> int | None:
     return min((max(count, 1) for count in counts if count is not None), default=None)
 
 
+def _is_unknown_label(draft: Draft, key: str | None) -> bool:
+    return key is not None and not topology.domains_of(draft.columns, [key]).any()
+
+
 def _why_not(draft: Draft, workload: Workload | Gang, short_of: str | None) -> str:
     if isinstance(workload, Gang):
         message, is_hopeless = "has no room", False
@@ -78,6 +83,8 @@ def _why_not(draft: Draft, workload: Workload | Gang, short_of: str | None) -> s
         message, is_hopeless, where = refusal.message, not refusal.retryable, "No node would have"
     if is_hopeless:
         cause = "It would fit no node, even an empty one"
+    elif isinstance(workload, Gang) and _is_unknown_label(draft, workload.within):
+        cause = f"No node has the label {workload.within}"
     elif short_of:
         cause = f"All the free {short_of} of the fleet together is not enough"
     elif _fewest_moves(draft, workload) is None:

@@ -26,7 +26,8 @@ LONGEST_POLL = 1
 def check(fleet_path: Path | None, out: Path | None, timeout: str) -> float:
     """Check the options before the slow search. Returns the seconds that one move may take."""
     if (fleet_path is None) != (out is None):
-        raise InvalidInput("a plan for a fleet file is applied to --out, and only such a one")
+        problem = "is needed, to save the new fleet" if out is None else "goes with a fleet file"
+        raise InvalidInput(problem, ("--out",))
     if out is not None:
         check_writable(out)
     return field("--timeout", life.duration, timeout)
@@ -48,7 +49,8 @@ def apply(fleet: Fleet, steps: Sequence[Step], out: Path | None, max_wait: float
                 old = client.placement(name, tenant=step.tenant)
                 plans.check_source(old, step, has_moved=name != step.workload)
                 new = client.move(name, step.to, tenant=step.tenant, id=old.id, gpus=step.gpus)
-            log.print(f"{number}/{len(steps)}: {name} is replaced by {new.workload} on {step.to}")
+            shown = display.full_name(step.tenant, name)
+            log.print(f"{number}/{len(steps)}: {shown} is replaced by {new.workload} on {step.to}")
             _until_moved(client, old, new, max_wait)
             names[step.tenant, step.workload] = new.workload
 

@@ -62,6 +62,8 @@ def consolidate(
     """Move movable workloads to empty nodes, or with --gpu and so on to make room for a request."""
     if gang is not None and fleet_path is not None:
         raise InvalidInput("is for a server; give a file's gang with --for", ("--gang",))
+    if gang is not None and described.keys() == {"tenant"}:
+        gang, described = display.full_name(described["tenant"], gang), {}
     if described.keys() == {"tenant"}:
         raise InvalidInput("goes with options such as --gpu 8", ("--tenant",))
     if sum((wanted is not None, gang is not None, bool(described), max_moves is not None)) > 1:
@@ -86,6 +88,8 @@ def consolidate(
     _show(plan, as_json, everything)
     if plan.met and (apply or out):
         applying.apply(fleet, plan.steps, out, max_wait)
+        if gang is not None and (why := _why_it_waits(gang)):
+            raise Conflict(f"the room is free, but {gang} still waits: {why}")
     raise typer.Exit(int(not plan.met))
 
 
@@ -142,9 +146,19 @@ def _waiting_gang(full_name: str) -> Gang:
     name, tenant = remote.split_name(full_name, None)
     with remote.client() as client:
         found = client.gang(name, tenant=tenant)
-    if found.state != "queued":
-        raise Conflict(f"{full_name} does not wait: it is {found.state}")
+        if found.state != "queued":
+            raise Conflict(f"{full_name} does not wait: it is {found.state}")
+        for entry in client.waiting(name=name, tenant=tenant):
+            if entry.position > 1:
+                note = f"{full_name} is number {entry.position} in line, so others may take the room first"
+                display.console(stderr=True).print(note)
     return Gang(name, [member.request for member in found.placements], found.within, found.near)
+
+
+def _why_it_waits(full_name: str) -> str | None:
+    name, tenant = remote.split_name(full_name, None)
+    with remote.client() as client:
+        return next((entry.message for entry in client.waiting(name=name, tenant=tenant)), None)
 
 
 def _without_file_ids(path: Path | None, plan: Plan) -> Plan:

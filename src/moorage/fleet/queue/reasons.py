@@ -16,6 +16,7 @@ from moorage.fleet.workloads import placing
 from moorage.model.errors import Refusal
 from moorage.model.records import Placement, spec_in
 from moorage.model.sharing import WaitReason
+from moorage.model.tenant import QUOTA_EXCEEDED
 
 MOST_DIAGNOSED = 4  # claims in one answer, since each takes a walk over the candidates
 
@@ -67,7 +68,7 @@ class Reasons:
         with queue.reservations.as_seen_by(state, waiter.id, is_first=False):
             limit = admission.limit_reached_later(state, entry.spec, entry.total)
             why = self._refusal(waiter)
-        if limit or why.code == quotas.CODE:
+        if limit or why.code == QUOTA_EXCEEDED:
             hint = self._held_on_down_nodes(waiter) if limit == "quota" else ""
             return limit or "quota", why.message + hint
         if "set_aside" in why.reasons or (waiter.gang and self._fits_but_for_reservations(waiter)):

@@ -21,8 +21,6 @@ from moorage.model.tenant import QUOTA_EXCEEDED, WORKLOADS
 from moorage.model.workload import Workload, WorkloadSpec, spec_of
 from moorage.placement.filters.nodes import NodeQuota
 
-CODE = QUOTA_EXCEEDED
-
 
 def usage_of(spec: WorkloadSpec, placement: Placement | None = None) -> dict[str, int]:
     """What counts against a quota. A share asked for by `gpu_memory` is 0.001 until it is placed."""
@@ -142,7 +140,7 @@ class Quotas:
         )
         return Refusal(
             workload=workload,
-            code=CODE,
+            code=QUOTA_EXCEEDED,
             message=message,
             checked=0,
             reasons=EMPTY,
