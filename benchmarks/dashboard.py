@@ -1,104 +1,125 @@
-"""Placements a second on 5,000 nodes, with ten dashboards open and with none, in turns.
+"""What ten open dashboards cost the server, and the pages' longest tasks, on a large fleet.
 
     python benchmarks/dashboard.py      # chromium must be on the PATH
 
-"feeds" reads what ten browsers elsewhere would be sent. "browsers" has ten real pages, which draw on
-the same cores as the server.
+Ten pages are open, each a different one. So that their drawing takes no time from the server, their
+requests are first recorded from a real browser, and then made by a lean client at the pages' own pace.
 """
 
 import asyncio
 import random
 import shutil
 import time
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext
 from itertools import count
 from statistics import median
+from urllib.parse import urlsplit
 
 import uvloop
-from harness import TOKEN, database, drive, server
+from harness import TOKEN, Connection, cpu_seconds, database, drive, server
 from playwright.async_api import async_playwright
 
-NODES, LIVE, OPEN, ROUNDS, SECONDS = 5_000, 8_000, 10, 7, 6
+NODES, LIVE, ROUNDS, SECONDS = 10_000, 100_000, 5, 10
+WANTED = {"cpu": 4, "memory": "16Gi", "gpu": 0.5}
+PAGES = (
+    *("", "workloads", "queue", "timeline", "teams", "services", "drains", "events"),
+    *("node/n1", "search?q=w77"),
+)
+PAUSES, LONGEST = 200, 30  # as in polling.js
+
+WATCH = """window.longest = 0;
+new PerformanceObserver((seen) => seen.getEntries().forEach((task) => {
+  window.longest = Math.max(window.longest, task.duration);
+})).observe({ type: "longtask" })"""
 
 
-@asynccontextmanager
-async def feeds(port):
-    loop = asyncio.get_running_loop()
-    readers = [
-        await loop.create_connection(asyncio.Protocol, "127.0.0.1", port) for _ in range(OPEN)
-    ]
-    for transport, _ in readers:
-        head = f"GET /dashboard/feed HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {TOKEN}\r\n\r\n"
-        transport.write(head.encode())
-    yield
-    for transport, _ in readers:
-        assert not transport.is_closing()
-        transport.close()
-
-
-@asynccontextmanager
-async def browsers(port):
-    async with AsyncExitStack() as stack:
-        chromium = (await stack.enter_async_context(async_playwright())).chromium
-        browser = await chromium.launch(executable_path=shutil.which("chromium"))
-        pages = [await browser.new_page() for _ in range(OPEN)]
-        for page in pages:
-            await page.goto(f"http://127.0.0.1:{port}/#token={TOKEN}")
-            await page.wait_for_selector("canvas")
-        await pages[0].evaluate(
-            """window.longest = 0;
-            new PerformanceObserver((seen) => seen.getEntries().forEach((task) => {
-              window.longest = Math.max(window.longest, task.duration);
-            })).observe({ type: "longtask" })"""
+async def visit(port):
+    """Each page's longest task in ms, and the requests that it repeats."""
+    longest, repeated = {}, []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, asked = await browser.new_page(), []
+        await page.add_init_script(WATCH)
+        page.on(
+            "request", lambda own: asked.append(urlsplit(own.url)._replace(scheme="", netloc=""))
         )
-        yield
-        browsers.longest.append(await pages[0].evaluate("window.longest"))
-        assert await pages[-1].locator("#lost").is_hidden()
+        for address in (f"token={TOKEN}", *(f"/{own}" for own in PAGES[1:])):
+            asked.clear()
+            await page.goto(f"http://127.0.0.1:{port}/#{address}")
+            await asyncio.sleep(4)
+            longest[address if address[0] == "/" else "/"] = await page.evaluate("window.longest")
+            await page.evaluate("window.longest = 0")
+            once = ("/v1/whoami", "/v1/usage", "/dashboard/feed", "/dashboard/search", "/")
+            repeated += {u.geturl() for u in asked if u.path not in once and "." not in u.path}
         await browser.close()
+    return longest, repeated
 
 
-browsers.longest = []
+@asynccontextmanager
+async def open_pages(port, repeated):
+    async def keep_asking(target):
+        with await Connection.open(port) as connection:
+            await asyncio.sleep(random.random())
+            while True:
+                began = time.monotonic()
+                assert (await connection.call("GET", target))[0] == 200
+                await asyncio.sleep(max(1, min(PAUSES * (time.monotonic() - began), LONGEST)))
+
+    loop, head = asyncio.get_running_loop(), f"host: x\r\nauthorization: Bearer {TOKEN}\r\n\r\n"
+    feeds = [(await loop.create_connection(asyncio.Protocol, "127.0.0.1", port))[0] for _ in PAGES]
+    for feed in feeds:
+        feed.write(f"GET /dashboard/feed HTTP/1.1\r\n{head}".encode())
+    await asyncio.sleep(3)  # for their first, whole frames
+    tasks = [asyncio.create_task(keep_asking(target)) for target in repeated]
+    yield
+    for task in tasks:
+        assert task.cancel()
+    for feed in feeds:
+        assert not feed.is_closing()
+        feed.close()
 
 
-async def rate(port, watchers, numbers):
+async def microseconds(port, process, watchers, numbers):
     """Each placement comes with the release of an old one, so the fleet stays as full."""
-    wanted, placed = {"cpu": 4, "memory": "16Gi", "gpu": 0.5}, []
 
     def calls(end):
         while time.perf_counter() < end:
-            placed.append(number := next(numbers))
-            yield 201, "PUT", f"/v1/workloads/w{number}", wanted
-            if number >= LIVE:
-                yield 200, "DELETE", f"/v1/workloads/w{number - LIVE}"
+            yield 201, "PUT", f"/v1/workloads/w{(number := next(numbers))}", WANTED
+            yield 200, "DELETE", f"/v1/workloads/w{number - LIVE}"
 
     async with watchers:
-        await asyncio.sleep(1)
-        await drive(port, calls(time.perf_counter() + SECONDS))
-    return len(placed) / SECONDS
+        before = cpu_seconds(process)
+        placed = len(await drive(port, calls(time.perf_counter() + SECONDS))) / 2
+        return 1e6 * (cpu_seconds(process) - before) / placed
 
 
-async def measure(port):
+async def measure(port, process):
     node = {"cpu": 64, "memory": "512Gi", "gpu": 8, "heartbeat": False}
     nodes = (
         (201, "PUT", f"/v1/nodes/n{i}", node | {"labels": {"zone": i % 4}}) for i in range(NODES)
     )
     await drive(port, nodes)
-    cases = {"none": lambda _: nullcontext(), "feeds": feeds, "browsers": browsers}
-    rates = {name: [] for name in cases}
-    numbers = count()
-    for _ in range(3):  # until the history that a server keeps has stopped growing
-        await rate(port, nullcontext(), numbers)
+    batches = (
+        {"workloads": [WANTED | {"name": f"w{i}"} for i in range(first, first + 1_000)]}
+        for first in range(0, LIVE, 1_000)
+    )
+    await drive(port, ((200, "POST", "/v1/bulk/place", body) for body in batches), 2)
+    longest, repeated = await visit(port)
+    print(f"each page's longest task, in ms, or 0 if under 50: {longest}")
+    numbers, rounds = count(LIVE), []
+    await microseconds(port, process, nullcontext(), numbers)
     for _ in range(ROUNDS):
-        for name in random.sample(list(cases), len(cases)):
-            rates[name].append(await rate(port, cases[name](port), numbers))
-    for name, found in rates.items():
-        ratio = median(a / b for a, b in zip(found, rates["none"], strict=True))
-        print(
-            f"| {name} | {median(found):,.0f} ({min(found):,.0f} to {max(found):,.0f}) | {ratio:.2f} |"
+        alone = await microseconds(port, process, nullcontext(), numbers)
+        rounds.append(
+            (alone, await microseconds(port, process, open_pages(port, repeated), numbers))
         )
-    print(f"a page's longest task in each round, in ms, or 0 if under 50: {browsers.longest}")
+    ratios = sorted(watched / alone for alone, watched in rounds)
+    print(f"server CPU to place and release one: {median(a for a, _ in rounds):.0f} microseconds")
+    print(
+        f"with ten pages open: {median(ratios):.2f} times that ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
 
 
 if __name__ == "__main__":
-    with database("sqlite") as db, server(db, "--strategy", "least-loaded") as (port, _, _):
-        uvloop.run(measure(port))
+    with database("sqlite") as db, server(db, "--strategy", "least-loaded") as (port, process, _):
+        uvloop.run(measure(port, process))

@@ -254,13 +254,15 @@ def test_every_page_under_every_role_on_a_phone(serve, page, role):
         "workload/long-gone": ["none of that name"],
         f"gang/{name}?tenant=acme": [MARKUP, "place in line", "in 4h", "acme/member"],
         "queue": [MARKUP, "Room is set aside for it on Gpu-1", "Drains hold 1 of the nodes"],
-        "timeline": [MARKUP, "reserved", "acme/train"],
+        "timeline": [MARKUP, "set aside", "acme/train"],
         "teams": ["acme", "guarantee"],
         "team/acme": ["Its share", MARKUP, "acme/chat-0"],
         "services": ["acme/chat", "1 of 1", "75%"],
         f"service/{name}?tenant=acme": [MARKUP, "edge"],
         "deployment/chat?tenant=acme": ["ready", "acme/chat-0"],
-        "drains": ["Nothing is held"] if is_tenant else [MARKUP, "in 2h", "GPU 3", "Xid 79"],
+        "drains": ["None of your nodes is held"]
+        if is_tenant
+        else [MARKUP, "in 2h", "GPU 3", "Xid 79"],
         "node/Gpu-2": ["there is no node"] if is_tenant else ["rival/train", "Xid 79"],
         "events?kind=node&q=xid": ["There are none"] if is_tenant else ["held by admin: Xid 79"],
         "search?q=A": ["acme/chat", "acme/train"],

@@ -29,7 +29,7 @@ export function drainsPage(fleet) {
         count(each.blockers), moment(each.expected_end),
       ];
     });
-    if (rows) show(list, table(["node", "what", "state", "held by", "reason", "begins", "deadline", "blockers", "expected end"], rows, "Nothing is held."), pager(found));
+    if (rows) show(list, table(["node", "what", "state", "held by", "reason", "begins", "deadline", "blockers", "expected end"], rows, "None of your nodes is held."), pager(found));
   }
   return { content: [card("Drains", list)], update: () => (draw(), poll()) };
 }

@@ -3,8 +3,8 @@
 
 import { h, show } from "./dom.js";
 
-const PAUSES = 40; // times as long as the last answer took
-const LONGEST_MS = 15000;
+const PAUSES = 200; // times as long as the last answer took
+const LONGEST_MS = 30000;
 
 export function polling(ms, ask, mayWaitLonger = true) {
   let [isAsking, isOwed, next] = [false, false, 0];

@@ -146,7 +146,9 @@ def timeline(call: Call) -> dict[str, Any]:
         if own.node is not None and own.state != "ended":
             running[(own.tenant, own.gang) if own.gang else own.id] = own
     start = ROWS * call.query.get("page", 0)
-    soonest = heapq.nsmallest(start + ROWS, running.values(), lambda own: own.deadline or math.inf)
+    soonest = heapq.nsmallest(
+        start + ROWS, running.values(), lambda own: own.stop_by or own.deadline or math.inf
+    )
     return {
         "reserved": list(_reserved(call).values())[:ROWS],
         "items": [_seen(call, own) for own in soonest[start:]],
