@@ -2,6 +2,7 @@
 rule_files: [alerts.yaml]
 tests:
   - name: the leader is lost, and the standby never loads
+    interval: 1m
     input_series:
       - {series: 'moorage_leader{instance="a"}', values: 1x4 0x30}
       - {series: 'moorage_standby{instance="a"}', values: "0x34"}
@@ -20,6 +21,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "No standby has the fleet loaded, so a failover would be slow."}
   - name: a lone server needs no standby
+    interval: 1m
     input_series:
       - {series: moorage_standby, values: "0x30"}
     alert_rule_test:
