@@ -4,6 +4,7 @@
         --routers PYTHON --release SRC
 
 Each script says what it needs. The soak and llama.cpp are long, and run only when asked for.
+`dynamo.py` and `real_vllm.py` need those programs, and are run by themselves.
 """
 
 import argparse
@@ -36,6 +37,10 @@ def main():
         ["gateway", "--peers", given.routers, "--rounds", "3"],
         ["gateway_cost", "--release", given.release],
         ["gateway_cost", "--usage"],
+        ["gateway_cost", "--many"],
+        ["engines", given.mooncake],
+        ["engines", given.mooncake, "--release", given.release],
+        ["isolation"],
         ["gateway_bodies", "--release", given.release],
         ["outliers", "--release", given.release],
         ["clients"],
@@ -49,6 +54,7 @@ def main():
         ["slurm"],
         ["routing", given.mooncake],
         ["planning", given.openb],
+        ["vector_packing"],
         ["memory"],
         ["packing", given.openb],
         ["kube", "packing", given.openb],
