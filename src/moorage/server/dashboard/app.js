@@ -21,6 +21,7 @@ const PAGES = new Map(Object.entries({
   node: nodePage, workload: workloadPage, gang: gangPage, team: teamPage, service: servicePage, deployment: deploymentPage,
 }));
 const READERS = ["admin", "read-only", "tenant"];
+const LARGE_FRAME = 2000; // nodes. Such a frame is read, taken and shown in separate tasks, so that the page answers
 
 const [main, nav, search, who, lost] = ["main", "nav", "[role=search]", "#who", "#lost"].map((each) => document.querySelector(each));
 let fleet, page, session;
@@ -55,7 +56,11 @@ async function start(secret) {
       if (!READERS.includes(caller.role)) return signIn(`A token of the role ${caller.role} may not look at the fleet.`);
       for await (const frame of frames(signal)) {
         [heard, lost.hidden] = [new Date(), true];
-        take(frame, caller);
+        for (const step of [take, present]) {
+          if (frame.nodes.length > LARGE_FRAME) await new Promise((resolve) => setTimeout(resolve));
+          signal.throwIfAborted();
+          step(frame, caller);
+        }
       }
     } catch (error) {
       if (signal.aborted) return;
@@ -92,6 +97,9 @@ function take({ described, nodes, removed, ...rest }, caller) {
     Object.assign(fleet.nodes.get(name), { status, drain, workloads, percents, devices });
     fleet.changed.add(name);
   }
+}
+
+function present(_, caller) {
   if (!page) {
     nav.hidden = search.hidden = false;
     setOpenable((name) => !caller.tenant || fleet.nodes.has(name));
@@ -102,7 +110,6 @@ function take({ described, nodes, removed, ...rest }, caller) {
 }
 
 function navigate() {
-  if (!fleet) return;
   const { kind, name, values } = here();
   if (kind === "search") search.elements.q.value = values.q ?? "";
   for (const link of nav.children) link.ariaCurrent = link.hash === `#/${kind}` ? "page" : null;
@@ -122,7 +129,7 @@ function arrive() {
   return given;
 }
 
-addEventListener("hashchange", () => arrive() || (navigate(), main.focus({ preventScroll: true })));
+addEventListener("hashchange", () => arrive() || (page && navigate(), main.focus({ preventScroll: true })));
 addEventListener("resize", () => page?.update());
 document.addEventListener("visibilitychange", () => page?.update());
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => fleet && (fleet.layout++, page?.update()));

@@ -12,6 +12,7 @@ const COLOURS = [...LEGEND.map(([, colour]) => colour), "device", "device-free",
 const STEPS = [0, 24, 49, 74, 89, Infinity];
 const MOST_GROUPS = 200;
 const CELLS_AT_ONCE = 400;
+const MANY = 2000; // nodes, whose map is laid out once the rest of the page has been
 const TITLE = 22;
 
 // The more nodes there are, the smaller a cell: [up to so many, width, height, gap].
@@ -44,7 +45,9 @@ export class FleetMap {
   }
 
   draw(chosen) {
+    const isFirst = !this.#chosen;
     this.#chosen = chosen;
+    if (isFirst && this.#fleet.nodes.size > MANY) return void setTimeout(() => this.draw(this.#chosen), 50);
     const key = JSON.stringify([chosen, this.#fleet.layout, this.canvas.clientWidth, devicePixelRatio]);
     if (key !== this.#key) this.#layOut();
     this.#key = key;
