@@ -89,7 +89,7 @@ class Route:
             settings = proxy.settings
             split_over = settings.split_tokens * block_keys.BYTES_PER_TOKEN // settings.block_bytes
         return proxy.router.acquire(
-            model=self.model if proxy.backends.have_models else None,
+            model=self.routed_model,
             prefix=self._blocks,
             items=self._images,
             pin=self.pin,

@@ -93,8 +93,7 @@ class Draft:
     def undo(self, kept: int) -> None:
         """All but the first so many moves."""
         if kept < len(self.moves):
-            self._transaction.rollback(self._savepoints[kept])
-            del self.moves[kept:], self._savepoints[kept:]
+            self.back_to(Mark(kept, self._savepoints[kept]))
 
     def mark(self) -> Mark:
         return Mark(len(self.moves), self._transaction.savepoint())

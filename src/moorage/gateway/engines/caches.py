@@ -5,6 +5,7 @@ from time import monotonic
 
 import msgspec
 
+from moorage.backoff import Backoff
 from moorage.gateway.body import block_keys, prompts
 from moorage.gateway.engines import sglang, vllm
 from moorage.gateway.engines.block_tree import Prompt
@@ -53,7 +54,7 @@ class Caches:
         return hits
 
     async def follow(self, backend: Backend) -> None:
-        pause = 0.25
+        backoff = Backoff(0.25, MAX_PAUSE_SECONDS)
         backend.sources.shown["cache"] = "estimate: its events have not been found yet"
         while True:
             began = monotonic()
@@ -65,9 +66,9 @@ class Caches:
                 self.tokenizer.remove(backend)
                 if self._views.pop(backend, None) and not backend.is_removed:
                     self._router.restarted(backend.name)
-            pause = 0.25 if monotonic() - began > MAX_PAUSE_SECONDS else pause
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, MAX_PAUSE_SECONDS)
+            if monotonic() - began > MAX_PAUSE_SECONDS:
+                backoff.reset()
+            await asyncio.sleep(backoff.next_delay())
 
     async def _follow_once(self, backend: Backend) -> None:
         dialect, events, ports = await _discover(backend)

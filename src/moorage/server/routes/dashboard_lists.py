@@ -27,9 +27,14 @@ NAMED = 8  # nodes, of a reservation
 LIST = TENANT | {"q": str, "page": int}
 
 
+def _first_row(call: Call) -> int:
+    page: int = call.query.get("page", 0)
+    return ROWS * page
+
+
 def _page(call: Call, items: Iterable[T]) -> tuple[list[T], int]:
     """Those on the page that is asked for, and the number of all."""
-    every, start = list(items), ROWS * call.query.get("page", 0)
+    every, start = list(items), _first_row(call)
     return every[start : start + ROWS], len(every)
 
 
@@ -96,7 +101,7 @@ def workload_list(call: Call) -> dict[str, Any]:
 @route("GET /dashboard/queue", READERS, Any, query=LIST)
 def line(call: Call) -> dict[str, Any]:
     """With each one's request, the room that is set aside for it, and the held nodes that it could use."""
-    state, start, reserved = call.leader.state, ROWS * call.query.get("page", 0), _reserved(call)
+    state, start, reserved = call.leader.state, _first_row(call), _reserved(call)
     engine = state.engine
 
     def entry(waiting: Waiting) -> dict[str, Any]:
@@ -145,7 +150,7 @@ def timeline(call: Call) -> dict[str, Any]:
     for own in _placements(call):
         if own.node is not None and own.state != "ended":
             running[(own.tenant, own.gang) if own.gang else own.id] = own
-    start = ROWS * call.query.get("page", 0)
+    start = _first_row(call)
     soonest = heapq.nsmallest(
         start + ROWS, running.values(), lambda own: own.stop_by or own.deadline or math.inf
     )
