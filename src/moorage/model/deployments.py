@@ -24,8 +24,8 @@ from moorage.model.workload import (
 )
 
 # The labels of a replica's workloads. That of REPLICA is its steady name, such as `llama-0`.
-MOST_FAILED_STARTS = 3  # after which an update stalls
 DEPLOYMENT, REPLICA, REVISION = "moorage/deployment", "moorage/replica", "moorage/revision"
+MOST_FAILED_STARTS = 3  # after which an update stalls
 QUIET = 180  # seconds
 
 ReplicaState = Literal["missing", "queued", "starting", "ready", "unready", "stopping", "lost"]

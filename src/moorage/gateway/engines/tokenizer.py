@@ -16,9 +16,7 @@ from moorage.gateway.http.requests import Request
 from moorage.gateway.upstream.backend import Backend
 
 TIMEOUT_SECONDS = 1  # and as long again for each MiB
-REST_SECONDS = (
-    10  # for a worker that has not answered, and for all of them once several in a row have
-)
+REST_SECONDS = 10  # for a worker that has not answered, and for all once several in a row have not
 FAILURES_IN_A_ROW = 3
 MAX_REPLY = 16 * 2**20
 

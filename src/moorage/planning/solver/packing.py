@@ -58,9 +58,8 @@ class Solver:
         self._columns: list[Bin] = []
         self._known: set[Bin] = set()
         self._program = _new_program()
-        self._program.setOptionValue(
-            "simplex_strategy", 4
-        )  # primal, which new columns leave feasible
+        # The primal simplex, which new columns leave feasible.
+        self._program.setOptionValue("simplex_strategy", 4)
         items, rows = len(packing.counts), len(packing.counts) + len(packing.supply)
         self._program.addRows(rows, np.zeros(rows), np.zeros(rows), 0, [], [], [])
         for item in range(items):

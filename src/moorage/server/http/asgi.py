@@ -80,8 +80,7 @@ async def _stream(chunks: AsyncIterator[bytes], receive: Receive, send: Send) ->
 
     async with asyncio.TaskGroup() as tasks:
         writing = tasks.create_task(write())
-        while (await receive())[
-            "type"
-        ] != "http.disconnect":  # also sent once the response is whole
+        # That is also sent once the response is whole.
+        while (await receive())["type"] != "http.disconnect":
             pass
         writing.cancel()

@@ -49,7 +49,7 @@ class Route:
     writes: bool = False
     idempotency_key: bool = False  # a repeat with the same Idempotency-Key gets the stored reply
     if_match: bool = False
-    is_essential: bool = False  # no limit refuses it
+    is_essential: bool = False  # limited apart from the caller's other calls: see `limits.py`
     waits: bool = False
 
 

@@ -42,9 +42,7 @@ class ReplyCache:
         self._kept: dict[str, OrderedDict[str, StoredReply]] = {}  # by owner, oldest first
         self._bytes: Counter[str] = Counter()
         self._total = 0
-        self.last_position = (
-            0  # each reply's row has a higher one, so a standby can read on from it
-        )
+        self.last_position = 0  # each new row has a higher one, so a standby can read on from it
 
     def load(self, row: Row) -> None:
         self._keep(row.key, wire.decode_whole(row.value or "", StoredReply))

@@ -38,9 +38,7 @@ class LeaderState:
         self.commit_requested = asyncio.Event()
         self.slurm_counts: dict[str, int] | None = None  # by state, while Slurm answers
 
-        self._last_batched = (
-            self.feed.last
-        )  # the last change that is in a commit, done or under way
+        self._last_batched = self.feed.last  # the last change in a commit, done or under way
         self._loaded = self.feed.last
         self._last_change_on: dict[str, int] = {}  # by node
         self._next_commit: list[asyncio.Future[None]] = []
