@@ -20,7 +20,6 @@ from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.replies import ReplyReader
 from moorage.gateway.http.requests import SESSION, Request
-from moorage.gateway.keys import admission
 from moorage.gateway.proxy import Proxy
 from moorage.gateway.route import Route
 from moorage.gateway.settings import TICK
@@ -78,11 +77,7 @@ class Exchange:
         proxy, request, route = self._proxy, self._request, self._route
         if (key := request.key) or proxy.usage_log:
             self._meter = Meter(request, route.model, self.arrived)
-            if key and (
-                refusal := admission.admit(request, key, proxy.recent_use[key.name], self._meter)
-            ):
-                return self._reply_locally(refusal)
-        if refusal := route.check():
+        if refusal := route.check(self._meter):
             return self._reply_locally(refusal)
         response_id = None
         if request.target.startswith(stored_responses.PATH):

@@ -1,9 +1,10 @@
 """What one request asks of the router: its model, its prompt's blocks, and any worker that it names."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from urllib.parse import parse_qsl, unquote
 
-from moorage.gateway.body import block_keys, compressed, forms, prompts
+from moorage.gateway.body import block_keys, compressed, forms, json_fields, prompts
 from moorage.gateway.body.json_fields import Fields
 from moorage.gateway.engines import prefill
 from moorage.gateway.engines.block_tree import Prompt
@@ -11,9 +12,11 @@ from moorage.gateway.engines.caches import Caches
 from moorage.gateway.http import headers, inference_routes, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.requests import SESSION, Request
+from moorage.gateway.keys import admission
 from moorage.gateway.proxy import Proxy
 from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.retries import RetryState
+from moorage.gateway.usage.meter import Meter
 from moorage.routing import Permit
 
 _ONE_MODEL = b"/v1/models/"
@@ -27,6 +30,7 @@ class Route:
     pin: str | None = None
     splittable: Fields | None = None  # its body, while it may be split
     untokenized: bytes | None = None  # the body, until `tokenize` has been called
+    _fields: Fields | None = None  # of that body, if `check` has parsed it
     _blocks: Sequence[int] = ()
     _images: Sequence[int] = ()
     _prompt: Prompt | None = None  # if the blocks are of its tokens, and not of its text
@@ -54,9 +58,14 @@ class Route:
             query = request.target.partition(b"?")[2].decode(errors="replace")
             self.model = dict(parse_qsl(query)).get("model")
 
-    def check(self) -> LocalReply | None:
-        """Read the pin, and make the body safe for workers that hand prompts over."""
-        proxy, request = self._proxy, self._request
+    def check(self, meter: Meter | None) -> LocalReply | None:
+        """Admit a named key's request, read the pin, and remove a client's transfer fields."""
+        proxy, request, fields = self._proxy, self._request, None
+        if meter is not None and (key := request.key):
+            admitted = admission.admit(request, key, proxy.recent_use[key.name], meter)
+            if isinstance(admitted, LocalReply):
+                return admitted
+            fields = admitted
         if headers.WORKER in request.consumed:
             self.pin = unquote(request.consumed[headers.WORKER].decode(errors="replace"))
             # A service's workers come and go, so there the answer is a 503 and not a 404.
@@ -64,16 +73,23 @@ class Route:
                 return local_replies.error(404, "worker_not_found", "no worker has that name")
         if proxy.backends.have_roles and request.body:
             try:
-                self.splittable = prefill.prepare(request)
+                fields = fields or json_fields.read(request.body)
+                self.splittable = prefill.prepare(request, fields)
             except prompts.UNREADABLE as error:
                 may_be_json = b"{" in request.body and not forms.boundary(request.body)
                 if may_be_json or request.path in inference_routes.GENERATING:
                     return local_replies.not_json(error)
+        if self.untokenized:
+            self._fields = fields
         return None
 
     async def tokenize(self, caches: Caches) -> None:
-        body, self.untokenized = self.untokenized or b"", None
-        self._prompt = await caches.prompt(self._request, body, self.model)
+        request, body, fields = self._request, self.untokenized or b"", self._fields
+        self.untokenized = self._fields = None
+        if inference_routes.is_completion(request.method, request.path):
+            with suppress(*prompts.UNREADABLE):
+                fields = fields or json_fields.read(body)
+                self._prompt = await caches.prompt(request, fields, self.model)
         if self._prompt is None:
             _, self._blocks = prompts.model_and_blocks(body, self._proxy.settings.block_bytes)
         else:

@@ -7,6 +7,7 @@ import msgspec
 
 from moorage.backoff import Backoff
 from moorage.gateway.body import block_keys, prompts
+from moorage.gateway.body.json_fields import Fields
 from moorage.gateway.engines import sglang, vllm
 from moorage.gateway.engines.block_tree import Prompt
 from moorage.gateway.engines.cache_view import CacheView
@@ -34,9 +35,9 @@ class Caches:
         self._adapters = adapters
         self.tokenizer = Tokenizer()
 
-    async def prompt(self, request: Request, body: bytes, model: str | None) -> Prompt | None:
+    async def prompt(self, request: Request, fields: Fields, model: str | None) -> Prompt | None:
         """None if its tokens cannot be had. An engine always computes the last, so that has no key."""
-        tokens = await self.tokenizer.tokens(request, body, model)
+        tokens = await self.tokenizer.tokens(request, fields, model)
         if tokens is None:
             return None
         tokens = tokens[: prompts.MAX_PROMPT]

@@ -30,12 +30,8 @@ MAX_REPLY = 4 * 2**20
 _REQUEST_ID = re.compile(rb"(?im)^x-request-id:")
 
 
-def prepare(request: Request) -> Fields | None:
-    """Remove a client's own transfer fields. Returns the others, if the request can be split.
-
-    Raises one of `prompts.UNREADABLE` unless the body is a JSON object.
-    """
-    given = json_fields.read(request.body)
+def prepare(request: Request, given: Fields) -> Fields | None:
+    """Remove a client's own transfer fields. Returns the others, if the request can be split."""
     if (fields := json_fields.without_transfer(given)) != given:
         request.body = msgspec.json.encode(fields)
     is_completion = inference_routes.is_completion(request.method, request.path)

@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from moorage.gateway.body import block_keys, json_fields, prompts
 from moorage.gateway.body.json_fields import Fields
-from moorage.gateway.http import inference_routes
 from moorage.gateway.http.requests import Request
 from moorage.gateway.upstream.backend import Backend
 
@@ -57,12 +56,9 @@ class Tokenizer:
         if self._engines.pop(backend, None):
             self._workers.remove(backend)
 
-    async def tokens(self, request: Request, body: bytes, model: str | None) -> bytes | None:
+    async def tokens(self, request: Request, fields: Fields, model: str | None) -> bytes | None:
         """Packed. None if the request has no tokens that say what is cached, or no worker gave them."""
-        if not inference_routes.is_completion(request.method, request.path):
-            return None
         with suppress(*prompts.UNREADABLE, OverflowError):
-            fields = json_fields.read(body)
             if any(json_fields.text(fields, name) != b"null" for name in _NOT_BY_TOKENS):
                 return None
             if (prompt := json_fields.text(fields, "prompt")).startswith(b"["):

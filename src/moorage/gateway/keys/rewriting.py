@@ -3,6 +3,7 @@
 import msgspec
 
 from moorage.gateway.body import json_fields
+from moorage.gateway.body.json_fields import Fields
 from moorage.gateway.http.requests import Request
 from moorage.gateway.upstream import stored_responses
 
@@ -10,8 +11,8 @@ from moorage.gateway.upstream import stored_responses
 _REMOVED_FIELDS = frozenset(["lora_path", "request_id"])
 
 
-def rewrite(request: Request, name: str) -> bool:
-    """Returns whether it has asked for a chunk of usage that the client has not.
+def rewrite(request: Request, name: str) -> tuple[Fields, bool]:
+    """The new body's fields, and whether they ask for a chunk of usage that the client did not.
 
     Raises one of `prompts.UNREADABLE` unless the body is a JSON object.
     """
@@ -25,6 +26,8 @@ def rewrite(request: Request, name: str) -> bool:
         if json_fields.text(options, "include_usage") != b"true":
             changed["stream_options"] = options | {"include_usage": True}
     kept = json_fields.without_transfer(json_fields.without(given, _REMOVED_FIELDS))
+    for field, value in changed.items():
+        kept[field] = msgspec.Raw(msgspec.json.encode(value))
     if changed or kept != given:
-        request.body = msgspec.json.encode(kept | changed)
-    return "stream_options" in changed
+        request.body = msgspec.json.encode(kept)
+    return kept, "stream_options" in changed
