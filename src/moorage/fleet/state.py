@@ -173,11 +173,11 @@ class FleetState:
             c.placement_changed for c in controllers if type(c).placement_changed is not ignores
         ]
 
-    def wait_for_change(self, seconds: float) -> bool:
-        """With the lock held. False if no placement has changed in that time."""
+    def wait_for_change(self, seconds: float) -> None:
+        """With the lock held, wait until a placement changes or that time has passed."""
         self._waiters += 1
         try:
-            return self._changed.wait(seconds)
+            self._changed.wait(seconds)
         finally:
             self._waiters -= 1
 

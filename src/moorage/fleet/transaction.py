@@ -22,10 +22,10 @@ from moorage.placement.node_account import NodeAccount
 class Transaction:
     """As a context manager, it rolls back whatever was not committed."""
 
-    __slots__ = ("_has_removed", "_state", "_steps")
+    __slots__ = ("_state", "_steps")
 
     def __init__(self, state: FleetState) -> None:
-        self._state, self._has_removed = state, False
+        self._state = state
         self._steps: list[tuple[Placement, bool]] = []  # with True if added, and False if removed
 
     def __enter__(self) -> "Transaction":
@@ -49,7 +49,6 @@ class Transaction:
         """See the fleet without a placement. This cannot be committed: only its owner can end one."""
         self._state.refund(placement)
         self._steps.append((placement, False))
-        self._has_removed = True
 
     def savepoint(self) -> int:
         return len(self._steps)
@@ -60,7 +59,7 @@ class Transaction:
             (self._state.refund if was_added else self._state.charge)(placement)
 
     def commit(self, cause: str) -> None:
-        assert not self._has_removed or all(was_added for _, was_added in self._steps)
+        assert all(was_added for _, was_added in self._steps)
         steps, self._steps = self._steps, []
         for placement, _ in steps:
             self._state.record_booked(placement, cause)

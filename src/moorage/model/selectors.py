@@ -11,6 +11,7 @@ from moorage.model import fields, limits
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 from moorage.model.frozen import FrozenMap, shared
+from moorage.model.pod_labels import NAMESPACE
 
 Labels = FrozenMap[str]
 LabelsLike = Mapping[str, str | int | bool]
@@ -133,7 +134,7 @@ class CrossTenantSelector(Selector, frozen=True, cache_hash=True):
         return (self.tenants is None or tenant in self.tenants) and Selector.matches(self, labels)
 
     def __str__(self) -> str:
-        scope = () if self.includes_own else (Requirement("@namespace", "in", self.tenants or ()),)
+        scope = () if self.includes_own else (Requirement(NAMESPACE, "in", self.tenants or ()),)
         return ",".join(map(str, (*self.requirements, *scope)))
 
 

@@ -252,6 +252,12 @@ class Columns:
                 self.cached.set(row, name, None if name in was_cached else True)
         self.write_balance(account)
 
+    def all_but(self, accounts: Iterable[NodeAccount]) -> Mask:
+        """A new mask of every node except those."""
+        mask = self.present.copy()
+        mask[[account.row for account in accounts]] = False
+        return mask
+
     def available(self) -> Mask:
         """The nodes that take new work."""
         return self.ready & ~self.held

@@ -34,10 +34,8 @@ def _step_aside(
     draft: Draft, waiting: list[Placement], homes: Mapping[int, NodeAccount], done: set[int]
 ) -> bool:
     """Move one that is in another's way, if possible to a node that nobody waits for."""
-    awaited = {homes[placement.id].name: homes[placement.id].row for placement in waiting}
-    elsewhere = draft.columns.present.copy()
-    elsewhere[list(awaited.values())] = False
-    for allowed in (elsewhere, draft.columns.present):
+    awaited = {homes[placement.id].name: homes[placement.id] for placement in waiting}
+    for allowed in (draft.columns.all_but(awaited.values()), draft.columns.present):
         for index, placement in enumerate(waiting):
             is_in_the_way = placement.node in awaited and placement.id not in done
             if is_in_the_way and (account := draft.target(placement, allowed)):

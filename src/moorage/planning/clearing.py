@@ -47,7 +47,7 @@ def make(
             options.append((least, account, movable))
     for count in range(1, most + 1):
         for least, account, movable in options:
-            for leaving in _sets(account, movable, count) if least <= count <= len(movable) else ():
+            for leaving in _sets(movable, count) if least <= count <= len(movable) else ():
                 if draft.is_late():
                     return None
                 if _clears(draft, spec, account, leaving, onto):
@@ -61,9 +61,8 @@ def make_by_chains(draft: Draft, workload: Workload) -> NodeAccount | None:
     accounts = list(islice(feasible_nodes(draft, spec, everywhere), NODES_TO_CLEAR))
     for count in (1, 2, 3):
         for account in accounts:
-            others = everywhere.copy()
-            others[account.row] = False
-            for leaving in _sets(account, draft.movable(account), count):
+            others = draft.columns.all_but([account])
+            for leaving in _sets(draft.movable(account), count):
                 if draft.is_late():
                     return None
                 if _clears(draft, spec, account, leaving, others, forcing=True):
@@ -90,9 +89,7 @@ def feasible_nodes(draft: Draft, spec: WorkloadSpec, allowed: Mask) -> Iterator[
     return (columns.accounts[row] for row in rows[lack.argsort(kind="stable")].tolist())
 
 
-def _sets(
-    account: NodeAccount, movable: list[Placement], count: int
-) -> Iterator[tuple[Placement, ...]]:
+def _sets(movable: list[Placement], count: int) -> Iterator[tuple[Placement, ...]]:
     """The largest first. For whole GPUs, also those on the devices that are easiest to clear."""
     yield from islice(combinations(movable, count), MOST_SETS)
     on_devices = [placement for placement in movable if placement.gpus]

@@ -8,7 +8,6 @@ import numpy as np
 from moorage.fleet.gangs.search import Job
 from moorage.model.records import Placement
 from moorage.model.workload import Workload, spec_of
-from moorage.placement import topology
 from moorage.placement.arrays import Mask
 from moorage.placement.node_account import NodeAccount
 from moorage.planning import bounds, clearing
@@ -20,7 +19,7 @@ MOST_DOMAINS = 16  # that are tried
 def options(draft: Draft, job: Job) -> list[tuple[int, Mask]]:
     """The domains that could hold it, each with a lower bound on its moves. The lowest first."""
     columns = draft.columns
-    domains = topology.domains_of(columns, [job.within] if job.within else [])
+    domains = job.domains(columns)
     usable = np.zeros(columns.width, np.bool_)
     for spec in set(map(spec_of, job.members)):
         usable |= clearing.could_take(draft, spec)

@@ -65,8 +65,7 @@ def start(state: FleetState, revision: Revision, slot: str, failure: ReplicaFail
         return
     failed_on = failure and failure.count > 1 and state.engine.accounts.get(failure.node or "")
     if failed_on:  # the fault may be the node's
-        elsewhere = state.engine.columns.present.copy()
-        elsewhere[failed_on.row] = False
+        elsewhere = state.engine.columns.all_but([failed_on])
         if placement := best_placement(state, members[0], elsewhere):
             book(state, placement, "placed")
             return

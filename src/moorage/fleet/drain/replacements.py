@@ -90,6 +90,4 @@ def _before_the_queue(state: FleetState) -> Iterator[None]:
 
 
 def _all_but(state: FleetState, names: Iterable[str]) -> Mask:
-    accounts, mask = state.engine.accounts, state.engine.columns.present.copy()
-    mask[[accounts[name].row for name in names if name in accounts]] = False
-    return mask
+    return state.engine.columns.all_but(filter(None, map(state.engine.accounts.get, names)))

@@ -22,10 +22,10 @@ def gang_refusal(state: FleetState, name: str, job: Job, *, gave_up: bool) -> Re
     limit = admission.refusal(state, name, spec_of(job.members[0]), total_usage(job.members))
     if limit is not None:
         return limit
-    why = refusal_in_turn(state, job, gave_up=gave_up) if job.within is None else None
     if job.within is not None:
-        why = _refusal_within(state, job, job.within, gave_up)
-    elif why is None:  # it is queued, and is about to be tried again
+        return structs.replace(_refusal_within(state, job, job.within, gave_up), workload=name)
+    why = refusal_in_turn(state, job, gave_up=gave_up)
+    if why is None:  # it is queued, and is about to be tried again
         why = structs.replace(placing.refusal(state, job.members[0]), message="waits for its turn")
     return structs.replace(why, workload=name)
 

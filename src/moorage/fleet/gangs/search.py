@@ -25,6 +25,7 @@ from moorage.model.records import Placement
 from moorage.model.workload import Workload, WorkloadSpec, spec_of
 from moorage.placement import counting, topology
 from moorage.placement.arrays import Ints, Mask
+from moorage.placement.columns import Columns
 from moorage.placement.engine import Engine
 
 BUDGET = 1_500  # placements that are tried, beyond two for each member
@@ -44,6 +45,10 @@ class Job(NamedTuple):
     @classmethod
     def of(cls, gang: Gang) -> "Job":
         return cls(gang.members, gang.within, gang.near)
+
+    def domains(self, columns: Columns) -> Ints:
+        """Each row's domain of `within`, or 0 for none. With no `within`, all nodes are in one."""
+        return topology.domains_of(columns, [] if self.within is None else [self.within])
 
 
 def size(spec: WorkloadSpec) -> list[int]:

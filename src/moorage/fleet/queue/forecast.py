@@ -9,7 +9,6 @@ from moorage.fleet.gangs.search import Job, shapes_of
 from moorage.fleet.state import FleetState
 from moorage.model.records import Placement
 from moorage.model.workload import WorkloadSpec, spec_of
-from moorage.placement import topology
 from moorage.placement.arrays import Floats, Mask
 from moorage.placement.cache import Cache
 from moorage.placement.filters.trace import could_pass_if_emptied
@@ -59,7 +58,7 @@ class Forecast:
                     else None
                 )
             if domains is None:
-                domains = topology.domains_of(columns, [] if job.within is None else [job.within])
+                domains = job.domains(columns)
             is_apart = any(term.selector.matches(spec.labels) for term in spec.anti_affinity)
             found = self._timeline_of(state).earliest(
                 spec, count, usable & (domains > 0), domains, 1 if is_apart else MOST_COPIES

@@ -28,8 +28,7 @@ class FreedRoom:
         node_filters = tuple(f for f in filters.node if not isinstance(f, NodeQuota))
         others = filters.room + filters.claims + filters.timed
         usable = could_pass_if_emptied(engine, node_filters + others)
-        keys = [] if job.within is None else [job.within]
-        self._domains = topology.domains_of(engine.columns, keys) * usable  # 0 is of no use
+        self._domains = job.domains(engine.columns) * usable  # 0 is of no use
         self._copies = counting.copies_by_row(engine, spec, room_only=True)
         self._reserved = engine.reserved(spec).by_node()
         self._gone: set[int] = set()  # the ids of the victims

@@ -191,7 +191,7 @@ class Reservations:
 def is_feasible(state: FleetState, job: Job) -> bool:
     """Whether the available nodes would hold it if they were emptied. Its rules are left out."""
     engine = state.engine
-    domains = topology.domains_of(engine.columns, [job.within]) if job.within else None
+    domains = job.domains(engine.columns) if job.within else None
     for spec, count in shapes_of(engine, job.members):
         filters = engine.filters(spec)
         usable = could_pass_if_emptied(engine, filters.room + filters.claims)
@@ -240,7 +240,7 @@ def _set_aside(state: FleetState, head: Head, job: Job, among: Mask) -> Specs:
 def _nearest_set(state: FleetState, job: Job, among: Mask) -> Specs | None:
     """The nodes, in one domain, that are nearest to having room for it."""
     engine, columns, found = state.engine, state.engine.columns, Specs()
-    domains = topology.domains_of(columns, [] if job.within is None else [job.within])
+    domains = job.domains(columns)
     for spec, count in shapes_of(engine, job.members):
         when_empty = usable_when_emptied(state, spec, rules_as_now=False).astype(np.int64)
         if count > 1:

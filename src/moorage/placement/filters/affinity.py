@@ -96,8 +96,7 @@ class Spread(AffinityFilter, frozen=True):
 
     def mask(self, view: View) -> Mask:
         rule, columns = self.term, view.columns
-        group = view.affinity.group(self.tenant, rule.selector)
-        staying = [group.members, group.leaving] if group.leaving.rows else [group.members]
+        staying = view.affinity.group(self.tenant, rule.selector).staying()
         if isinstance(rule, rules.ScopedSpread):
             taints = () if rule.tolerations is None else (Taints(rule.tolerations),)
             scope = view.passing((NodeSelector(rule.nodes), *taints))

@@ -146,9 +146,7 @@ class Port(ClaimFilter, frozen=True):
     def mask(self, view: View) -> Mask:
         if self.number is not None:
             return view.ports.free_on(view.columns, self.number)
-        mask = view.columns.present.copy()
-        mask[[account.row for account in view.ports.exhausted]] = False
-        return mask
+        return view.columns.all_but(view.ports.exhausted)
 
     def sentence(self, view: View, stage: Stage, stages: Sequence[Stage]) -> str:
         where = f"on every eligible node with room, such as {first_node(view, stage.entering).name}"

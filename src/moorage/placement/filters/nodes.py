@@ -204,7 +204,7 @@ class NodeQuota(NodeFilter, frozen=True):
     """`owner` has too little left of its quota of `amount` on the nodes that `selector` picks."""
 
     reason = "node_quota"
-    code = "quota_exceeded"
+    code = tenants.QUOTA_EXCEEDED
 
     selector: Selector
     amount: str
