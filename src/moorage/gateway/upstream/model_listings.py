@@ -8,7 +8,9 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
+from moorage.gateway.body import prompts
 from moorage.gateway.upstream.backend import PROBE_SECONDS, Backend
+from moorage.model import fields
 
 PATH = b"/v1/models"
 INTERVALS = 3  # of the health check, between two listings
@@ -29,16 +31,16 @@ class _Listing(Struct):
 async def follow(
     backend: Backend, interval: float, changed: Callable[[Backend], None], workers: Sized
 ) -> None:
-    """Keeps `backend.listed`. A worker that gives no answer keeps its last listing."""
+    """Keeps `backend.listed`. A worker that gives no valid answer keeps its last listing."""
     while True:
         status = 0
         if not backend.target.worker.models:
-            with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
+            with suppress(OSError, *prompts.UNREADABLE):
                 status, models = await _ask(backend)
-                listed = frozenset(own.id for own in models)
+                listed = frozenset(fields.text(model.id) for model in models)
                 if status < 500 and listed != backend.listed:
                     backend.listed = listed
-                    backend.adapters = frozenset(own.id for own in models if own.parent)
+                    backend.adapters = frozenset(model.id for model in models if model.parent)
                     changed(backend)
         intervals = UNLISTED_INTERVALS if status == 404 else INTERVALS
         pause = max(interval * intervals, len(workers) / LISTINGS_PER_SECOND)
