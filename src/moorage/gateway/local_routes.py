@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from moorage.gateway import metrics
+from moorage.gateway.body import prompts
 from moorage.gateway.http import headers, local_replies
 from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.requests import Request
@@ -115,5 +116,5 @@ async def _list_models(backend: Backend, request: Request) -> tuple[int, list[di
     try:
         status, body = await backend.get(MODELS, request)
         return status, msgspec.json.decode(body, type=_Listing).data if status == 200 else []
-    except (OSError, msgspec.DecodeError, UnicodeError, RecursionError):
+    except (OSError, *prompts.UNREADABLE):
         return 502, []

@@ -18,8 +18,8 @@ MAX_UNDECODED = 16 * 2**10
 
 T = TypeVar("T")
 
+# What decoding JSON can raise, whether it is from a client, a worker or a file.
 UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
-
 
 _MODEL = rb'"model": ?"([ !#-\[\]-~]{1,200})"'
 _MODEL_FIRST = re.compile(rb"\{" + _MODEL)

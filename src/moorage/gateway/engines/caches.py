@@ -3,8 +3,6 @@
 import asyncio
 from time import monotonic
 
-import msgspec
-
 from moorage.backoff import Backoff
 from moorage.gateway.body import block_keys, prompts
 from moorage.gateway.body.json_fields import Fields
@@ -102,7 +100,7 @@ async def _discover(backend: Backend) -> tuple[Dialect, Events, EventPorts]:
         if status == 200:
             try:
                 return dialect, dialect.events, dialect.events.ports(reply)
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            except prompts.UNREADABLE as error:
                 raise NoEvents(
                     f"{dialect.events.path.decode()} is not as expected: {error}"
                 ) from None

@@ -12,6 +12,7 @@ import structlog
 from msgspec import Meta, Struct
 
 from moorage.formats.text.document import file_error, file_warning
+from moorage.gateway.body import prompts
 
 MAX_UNWRITTEN = 64 * 2**20  # bytes that are kept while the file cannot be written
 BATCH = 128
@@ -105,7 +106,7 @@ def read(path: Path) -> Iterator[UsageRecord]:
                 try:
                     if line.strip():
                         yield _decode(line)
-                except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                except prompts.UNREADABLE as error:
                     if (damaged := damaged + 1) == number == 3:
                         raise file_error(str(path), 1, f"is no usage log: {error}") from None
                     file_warning(str(path), number, f"is left out: {error}")

@@ -7,6 +7,8 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
+from moorage.gateway.body import prompts
+
 MAX_HELD = 4 * 2**20  # bytes of a whole reply, or of one line of a stream, that can be read
 MAX_CHOICES = 1_024
 
@@ -78,7 +80,7 @@ _decode = msgspec.json.Decoder(_Reply).decode
 def of_whole(reply: bytes) -> Tokens:
     try:
         return _decode(reply).tokens()
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except prompts.UNREADABLE:
         return Tokens()
 
 
@@ -142,7 +144,7 @@ class ReplyUsage:
 
     def _read(self, text: bytes | bytearray) -> _Reply | None:
         """A stream may give its counts in several parts, or anew in each event."""
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        with suppress(*prompts.UNREADABLE):
             reply, known = _decode(text), self._by_choice
             if any(new := reply.tokens()) and len(known) < MAX_CHOICES:
                 choice = reply.choices[0].index if reply.choices else None
