@@ -13,6 +13,7 @@ from moorage.model import fields, life, quantities
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 from moorage.routing.router import POLICIES
+from moorage.routing.splitting import SPLIT_TOKENS
 
 TICK = 0.25  # timeouts count ticks and not the clock, so a suspended gateway times no worker out
 
@@ -23,7 +24,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ratio: int = 8
     block_bytes: int = 256
     cache_events: bool = False
-    split_tokens: int = 1_024
+    split_tokens: int = SPLIT_TOKENS
 
     worker: tuple[str, ...] = ()
     workers_file: Path | None = None

@@ -17,9 +17,9 @@ from moorage.formats.requests_file import TracedRequest
 from moorage.replay.engine_model import Engine
 from moorage.routing import Permit, Router, Worker
 from moorage.routing.cache_index import Blocks, CacheIndex
+from moorage.routing.splitting import SPLIT_TOKENS
 
 REPORT_SECONDS = 1  # between two readings of a worker's load, as in the gateway
-SPLIT_TOKENS = 1_024
 
 
 class Model(Struct, frozen=True, kw_only=True):

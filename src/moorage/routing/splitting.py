@@ -13,6 +13,7 @@ from moorage.routing.policies import ByPrefix
 from moorage.routing.shortlists import MOST_SCANNED
 from moorage.routing.subsets import Subset
 
+SPLIT_TOKENS = 1_024  # uncached, past which the gateway and the replay split by default
 MOSTLY_CACHED = 0.8
 
 
