@@ -46,8 +46,8 @@ def limit_reached_later(
             if resource in needs and others_need + needs[resource] > most:
                 return "reservation"
     others = [(holder.tenant, total) for holder, total in outlasted if _is_bound(state, holder)]
-    is_a_loan = others and not state.guarantees.claims(spec.tenant, needs)
-    return "reservation" if is_a_loan and _short_of(state, spec, needs, others) else None
+    is_borrowing = others and not state.guarantees.claims(spec.tenant, needs)
+    return "reservation" if is_borrowing and _short_of(state, spec, needs, others) else None
 
 
 def refusal(

@@ -1,4 +1,4 @@
-"""The controllers, and the bracket around every command that runs them."""
+"""The controllers, and the context manager that runs them around every command."""
 
 from moorage.fleet.deployments.controller import Deployments
 from moorage.fleet.drain.controller import Drains

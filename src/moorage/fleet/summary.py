@@ -38,7 +38,7 @@ def summary(state: FleetState, tenant: str | None) -> Summary:
             sorted((pool for pool in state.agents.braked if tenant in (None, pool)), key=str)
         ),
         set_aside=tuple(account.name for account in reserved if own[account.row]),
-        planned_drains=int(own[list(columns.closing)].sum()),
+        planned_drains=int(own[list(columns.drain_planned)].sum()),
     )
 
 

@@ -113,7 +113,7 @@ def placement_on(state: FleetState, account: NodeAccount, workload: Workload) ->
     if spec.life is not PLAIN:
         placement = with_life(state, account, placement)
     # However late it is confirmed, it must end in time.
-    if engine.reservations or engine.columns.closing:
+    if engine.reservations or engine.columns.drain_planned:
         ends = (filter.latest_end(engine.columns, account) for filter in engine.filters(spec).timed)
         if (end := min(ends, default=math.inf)) < math.inf:
             return structs.replace(placement, deadline=end - (spec.life.grace or 0))

@@ -182,12 +182,14 @@ def is_same_revision(one: Deployment, other: Deployment) -> bool:
 
     def running(deployment: Deployment) -> Template:
         template = declared(deployment).template
-        return structs.replace(template, members=tuple(map(_unrouted, template.members)))
+        return structs.replace(
+            template, members=tuple(map(_without_gateway_metadata, template.members))
+        )
 
     return running(one) == running(other)
 
 
-def _unrouted(member: Workload) -> Workload:
+def _without_gateway_metadata(member: Workload) -> Workload:
     spec, prefix = spec_of(member), worker_metadata.PREFIX
     kept = FrozenMap({k: v for k, v in member.metadata.items() if not k.startswith(prefix)})
     return assemble(

@@ -43,7 +43,7 @@ class Links(Struct, frozen=True, gc=False):
 class Machine(Struct, frozen=True, gc=False, kw_only=True):
     """What an operator declares. `capacity` leaves out the resources that were not given.
 
-    With `sharing`, `capacity` and `max_workloads` are only what is ours to give out.
+    With `links`, `capacity` and `max_workloads` are only what is ours to give out.
     """
 
     capacity: Amounts

@@ -81,8 +81,8 @@ class Columns:
         self.held: Mask = np.zeros(width, np.bool_)
         self.soft_tainted: set[int] = set()  # rows
         self.runners: set[int] = set()  # the rows with one
-        self.closing: set[int] = set()  # the rows with a planned hold
-        self.closes_at: Floats = np.full(width, np.inf)  # when the first begins
+        self.drain_planned: set[int] = set()  # the rows with a planned hold
+        self.drain_begins: Floats = np.full(width, np.inf)  # when the first begins
 
         self.labels = Attributes(width)
         self.cached = Attributes(width)  # a key for each cached name
@@ -204,7 +204,7 @@ class Columns:
         self._present[row] = self.ready[row] = self.down[row] = self.held[row] = False
         self.soft_tainted.discard(row)
         self.runners.discard(row)
-        self.closing.discard(row)
+        self.drain_planned.discard(row)
         self.grouped.discard(row)
         for columns in (
             self.declared,
@@ -244,9 +244,9 @@ class Columns:
             self.held_gpu[row] = held
             self.descriptions.add(row)
         self.missed_beats[row] = account.missed_beats
-        if account.planned or row in self.closing:
-            (self.closing.add if account.planned else self.closing.discard)(row)
-            self.closes_at[row] = min((hold.at or 0 for hold in account.planned), default=np.inf)
+        if account.planned or row in self.drain_planned:
+            (self.drain_planned.add if account.planned else self.drain_planned.discard)(row)
+            self.drain_begins[row] = min((hold.at or 0 for hold in account.planned), default=np.inf)
         if account.cached != was_cached:
             for name in set(was_cached).symmetric_difference(account.cached):
                 self.cached.set(row, name, None if name in was_cached else True)

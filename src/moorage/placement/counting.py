@@ -66,7 +66,7 @@ def could_ever_fit(
 
     `gang` has the copies of each spec, and `feasible` the nodes that would take one when empty.
     """
-    if any(_copies_when_empty(columns, spec, feasible[spec], n) < n for spec, n in gang.items()):
+    if any(_total_when_empty(columns, spec, feasible[spec], n) < n for spec, n in gang.items()):
         return False
     anywhere = np.logical_or.reduce(list(feasible.values()))
     if sum(gang.values()) > columns.most_at_once[anywhere].sum(dtype=np.float64):
@@ -79,7 +79,7 @@ def could_ever_fit(
     )
 
 
-def _copies_when_empty(columns: Columns, spec: WorkloadSpec, feasible: Mask, enough: int) -> int:
+def _total_when_empty(columns: Columns, spec: WorkloadSpec, feasible: Mask, enough: int) -> int:
     rows = np.flatnonzero(feasible)
     copies_on = _on_empty_rows(columns, spec, rows, enough)
     most = len(rows) if spec.life.port else int(copies_on.sum())

@@ -130,9 +130,9 @@ class NodeAccount:
 
     def charge(self, placement: Placement) -> Mapping[str, int]:
         """What `placement` costs this node in its present state."""
-        shape = spec_in(placement)
-        request = shape.request
-        if shape.gpu_memory:
+        spec = spec_in(placement)
+        request = spec.request
+        if spec.gpu_memory:
             request = FrozenMap(request, gpu=placement.gpu_share)
         if placement.state == "paused" and is_asleep(placement):
             return self.profile.paused_charge(request)

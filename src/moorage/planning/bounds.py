@@ -24,12 +24,12 @@ def nodes_in_use(
     for resource in filter(columns.is_hard, columns.free):
         wanted = sum(workload.resources.get(resource, 0) for workload in leaving)
         wanted -= sum(max(account.free.get(resource, 0), 0) for account in fixed)
-        rooms = (max(b.free.get(resource, 0), 0) + _held(b, resource) for b in others)
+        rooms = (max(a.free.get(resource, 0), 0) + _charged(a, resource) for a in others)
         more = max(more, fewest(rooms, wanted) or 0)
     return len(fixed) + more
 
 
-def _held(account: NodeAccount, resource: str) -> int:
+def _charged(account: NodeAccount, resource: str) -> int:
     return sum(
         account.charge(placement).get(resource, 0) for placement in account.placements.values()
     )

@@ -18,7 +18,7 @@ MOST_SETS = 100  # of one size, on one node
 NODES_TO_CLEAR = 12  # that are tried, for one workload that fits nowhere
 
 
-def make(
+def make_room(
     draft: Draft,
     workload: Workload,
     allowed: Mask,
@@ -27,9 +27,10 @@ def make(
     nodes: int | None = None,
     most: int = 256,
 ) -> NodeAccount | None:
-    """One of the `allowed` nodes, which has room now. At `most` so many have moved, among those.
+    """Moves at `most` so many workloads off one of the `allowed` nodes, and returns that node.
 
-    They move `onto` other nodes, if those are given. Only so many `nodes` are tried: those that lack least.
+    They go `onto` those nodes, by default the allowed ones. With `nodes`, only that many are tried,
+    those that lack least first.
     """
     spec, options, onto = spec_of(workload), [], allowed if onto is None else onto
     has_somewhere: dict[tuple[WorkloadSpec, int], bool] = {}
@@ -55,7 +56,7 @@ def make(
     return None
 
 
-def make_by_chains(draft: Draft, workload: Workload) -> NodeAccount | None:
+def make_room_by_chains(draft: Draft, workload: Workload) -> NodeAccount | None:
     """Where what must leave fits nowhere either, until others have moved aside for it."""
     spec, everywhere = spec_of(workload), draft.columns.present
     accounts = list(islice(feasible_nodes(draft, spec, everywhere), NODES_TO_CLEAR))
@@ -72,7 +73,7 @@ def make_by_chains(draft: Draft, workload: Workload) -> NodeAccount | None:
 
 def forced_target(draft: Draft, placement: Placement, allowed: Mask) -> NodeAccount | None:
     """For one that fits nowhere now. Up to two others may have moved aside, even if it is None."""
-    make(draft, placement.request, allowed, nodes=NODES_TO_CLEAR, most=2)
+    make_room(draft, placement.request, allowed, nodes=NODES_TO_CLEAR, most=2)
     return draft.target(placement, allowed)
 
 

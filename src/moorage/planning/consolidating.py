@@ -88,7 +88,7 @@ class Search:
             for account in self._at_first
             if account.status != "ready" or len(draft.movable(account)) < len(account.placements)
         )
-        others = (b for b in columns.accounts if b.placements or self._available[b.row])
+        others = (a for a in columns.accounts if a.placements or self._available[a.row])
         self._bound = bounds.nodes_in_use(
             columns, self._fixed, [account for account in others if account not in self._fixed]
         )
@@ -162,7 +162,7 @@ class Search:
                 continue
             before, in_use = len(draft.moves), self._in_use.copy()
             smaller = [
-                b for b in self._in_turn(by_load=True) if self._sizes[b.row] < self._sizes[row]
+                a for a in self._in_turn(by_load=True) if self._sizes[a.row] < self._sizes[row]
             ]
             self._in_use[row] = True
             if sum(self._empty(account, self._in_use) for account in smaller[:SMALLER_TRIED]) < 2:

@@ -104,7 +104,7 @@ class Draft:
         del self.moves[mark.moves :], self._savepoints[mark.moves :]
 
     @contextmanager
-    def in_no_hurry(self) -> Iterator[None]:
+    def without_time_limit(self) -> Iterator[None]:
         """To do again what has been found in time."""
         is_late, self.is_late = self.is_late, lambda: False
         yield

@@ -71,7 +71,7 @@ def place(draft: Draft, job: Job) -> list[Placement] | None:
     if not tried:
         return None
     _, domain, onto = min(tried, key=lambda attempt: attempt[0])
-    with draft.in_no_hurry():
+    with draft.without_time_limit():
         return _fill(draft, job, domain, onto)
 
 
@@ -79,7 +79,7 @@ def _fill(draft: Draft, job: Job, domain: Mask, onto: Mask) -> list[Placement] |
     """What is in the way moves `onto` those nodes."""
     placed = {}
     for member in sorted(job.members, key=draft.size, reverse=True):
-        account = draft.engine.choose(member, domain) or clearing.make(
+        account = draft.engine.choose(member, domain) or clearing.make_room(
             draft, member, domain, onto=onto
         )
         if account is None:

@@ -110,7 +110,7 @@ def _place_again(
 ) -> bool:
     account = None if draft.is_late() else draft.engine.choose(old.request)
     if account is None and forcing and not draft.is_late():
-        account = clearing.make(
+        account = clearing.make_room(
             draft, old.request, draft.columns.present, nodes=NODES_TO_CLEAR, most=3
         )
     if account is not None:

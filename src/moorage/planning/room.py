@@ -54,7 +54,7 @@ def _place(draft: Draft, request: Workload | Gang, *, may_move: bool) -> list[Pl
     account = draft.engine.choose(request)
     if account is None and may_move:
         everywhere = draft.columns.present
-        account = clearing.make(draft, request, everywhere) or clearing.make_by_chains(
+        account = clearing.make_room(draft, request, everywhere) or clearing.make_room_by_chains(
             draft, request
         )
     return None if account is None else [draft.add(request, account)]
@@ -66,7 +66,7 @@ def _fewest_moves(draft: Draft, workload: Workload | Gang) -> int | None:
     if draft.engine.choose(workload) is not None:
         return 0
     feasible = clearing.feasible_nodes(draft, spec_of(workload), draft.columns.present)
-    counts = (bounds.moves_for(draft.columns, b, workload, draft.movable(b)) for b in feasible)
+    counts = (bounds.moves_for(draft.columns, a, workload, draft.movable(a)) for a in feasible)
     return min((max(count, 1) for count in counts if count is not None), default=None)
 
 

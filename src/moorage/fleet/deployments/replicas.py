@@ -49,15 +49,13 @@ class Slot:
 
     name: str
     current: list[Copy] = field(default_factory=list)
-    old: list[Copy] = field(
-        default_factory=list
-    )  # of another revision, or a gang that a drain holds
+    # Of another revision, or a gang that a drain holds.
+    old: list[Copy] = field(default_factory=list)
     broken: list[Copy] = field(default_factory=list)  # a gang that has lost a member
     lost: list[Copy] = field(default_factory=list)
     stopping: list[Copy] = field(default_factory=list)
-    moving: list[Copy] = field(
-        default_factory=list
-    )  # the other of a pair that a drain or plan has made
+    # The other of a pair that a drain or plan has made.
+    moving: list[Copy] = field(default_factory=list)
 
     @property
     def is_serving(self) -> bool:

@@ -20,9 +20,8 @@ class Drains(RetryController):
         super().__init__(state)
         self._due_now: dict[str, None] = {}
         self._due_at_tick: dict[str, None] = {}
-        self._to_tell: dict[
-            NodeAccount, None
-        ] = {}  # their workloads' `drain_at` may be out of date
+        # Nodes whose workloads' `drain_at` may be out of date.
+        self._to_tell: dict[NodeAccount, None] = {}
         self._deadlines: dict[str, float] = {}
         self._planned: dict[str, float] = {}  # when the first planned hold of each node begins
         self._next_deadline = math.inf  # the least of those two

@@ -7,9 +7,8 @@ from moorage.model.node import DeviceShares, GpuUse
 from moorage.model.quantities import DEVICE
 from moorage.placement.node_account import NodeAccount
 
-STEP = (
-    50  # thousandths. An idle device uses less than this, and a smaller change is worth no record.
-)
+# In thousandths. An idle device uses less than this, and a smaller change is worth no record.
+STEP = 50
 
 
 def take(

@@ -188,7 +188,7 @@ class Queue(RetryController):
         if newly_aged := self._aging.add_oldest(state):  # which may hold back their younger work
             self.wake(state, self.heads.lacking_room() & self.waiting.of_tenants(newly_aged))
         self.reservations.note_overdue(state)
-        self.reservations.note_closing(state)
+        self.reservations.note_planned_drains(state)
         self.reconcile(state)
         if self.waiting.entries:
             self.heads.reserve_for_overdue(state)
@@ -250,9 +250,8 @@ class Queue(RetryController):
             binding = state.engine.reservations
         if found is None:
             similar = self.waiting.alike(entry, "tenant") & self.waiting.at_least(entry)
-            similar &= (
-                DEPLOYMENT not in entry.spec.labels
-            )  # they may take the replicas that it may not
+            # A replica may not preempt its own deployment's, which similar entries may.
+            similar &= DEPLOYMENT not in entry.spec.labels
             columns["may_preempt"][similar & ~(columns["is_promised"] | columns["is_capped"])] = (
                 False
             )

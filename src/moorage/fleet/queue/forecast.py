@@ -33,13 +33,13 @@ class Forecast:
         """None if work with no time limit is in the way. Each shape of a gang gets nodes of its own."""
         columns = state.engine.columns
         among = columns.present if among is None else among
-        while (start := self._earliest(state, job, among)) and columns.closing:
+        while (start := self._earliest(state, job, among)) and columns.drain_planned:
             # A gang starts with its last member, which may be too late for a planned drain.
             duration = max(spec_of(member).life.duration for member in job.members)
-            closes_first = columns.closes_at < start.at + duration
-            if not any(closes_first[account.row] for account in start.specs):
+            drained_first = columns.drain_begins < start.at + duration
+            if not any(drained_first[account.row] for account in start.specs):
                 break
-            among = among & ~closes_first
+            among = among & ~drained_first
         return start
 
     def _earliest(self, state: FleetState, job: Job, among: Mask) -> Start | None:
@@ -48,8 +48,8 @@ class Forecast:
         for spec, count in shapes_of(engine, job.members):
             first_fit = np.maximum(self._first_fit(state, spec), start)
             usable = among & usable_when_emptied(state, spec) & (first_fit < math.inf)
-            if columns.closing:
-                usable &= first_fit + spec.life.duration <= columns.closes_at
+            if columns.drain_planned:
+                usable &= first_fit + spec.life.duration <= columns.drain_begins
             if len(job.members) == 1 and job.within is None:
                 row = int(np.where(usable, first_fit, np.inf).argmin())
                 return (

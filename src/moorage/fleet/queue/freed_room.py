@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 
 from moorage.fleet.gangs.search import Job
-from moorage.fleet.queue.grounds import Unit
+from moorage.fleet.queue.victim_rules import Unit
 from moorage.model.workload import WorkloadSpec
 from moorage.placement import counting, topology
 from moorage.placement.engine import Engine
@@ -35,9 +35,8 @@ class FreedRoom:
         room = topology.sum_by_domain(self._domains, self._copies)
         self._room = room.tolist()
         self.enough = set((np.flatnonzero(room[1:] >= count) + 1).tolist())  # domains
-        self._on_node: dict[
-            NodeAccount, tuple[FutureRoom, list[int]]
-        ] = {}  # with indexes of `units`
+        # Each node's room without its victims, and their indexes in `units`.
+        self._on_node: dict[NodeAccount, tuple[FutureRoom, list[int]]] = {}
 
     def remove(self, unit: Unit) -> set[int]:
         """Returns the domains that have enough, and where one of these victims' nodes has room."""

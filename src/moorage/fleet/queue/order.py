@@ -22,7 +22,8 @@ from moorage.placement.arrays import Floats, Ints, Mask
 
 DAY = 86_400  # the time limit that one with none is taken to have
 
-Key = Callable[[Ints, Floats], NDArray[Any]]  # of entries' slots, and when each waiter arrived
+# Given entries' slots, and when each waiter arrived.
+SortKey = Callable[[Ints, Floats], NDArray[Any]]
 # What is kept of each tenant. `share` is its use now, and `recent` the average up to the time `at`.
 _TENANT = ("share", "recent", "at", "guaranteed", "weight")
 
@@ -87,8 +88,8 @@ class Order:
             is_guaranteed |= (total[slots, None] > 0) & (unused < math.inf)
         return np.asarray((is_within & is_guaranteed).any(axis=1))
 
-    def _keys(self, state: FleetState, backfill: bool) -> list[Key]:
-        columns, keys = self._waiting.columns, list[Key]()
+    def _keys(self, state: FleetState, backfill: bool) -> list[SortKey]:
+        columns, keys = self._waiting.columns, list[SortKey]()
         if any(reservation.victims for reservation in state.engine.reservations):
             keys.append(lambda slots, _: ~columns["is_promised"][slots])
         if state.guarantees.is_counting and state.guarantees.resources:
@@ -99,7 +100,7 @@ class Order:
         self._refresh(state)
         now = state.timing.clock()
 
-        def level(depth: int) -> Key:
+        def level(depth: int) -> SortKey:
             return lambda slots, _: self._levels(state)[self._paths[:, depth]][
                 columns["tenant_row"][slots]
             ]

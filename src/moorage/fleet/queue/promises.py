@@ -4,9 +4,9 @@ A promise is stored, so a restart gives that room to nobody else. In memory it i
 """
 
 from moorage.fleet.gangs.search import Job
-from moorage.fleet.queue.grounds import disruptions
 from moorage.fleet.queue.reservations import Reservations, Specs
-from moorage.fleet.queue.victims import SEARCH_COST, Candidates, Preemption, VictimSearch
+from moorage.fleet.queue.victim_rules import disruptions
+from moorage.fleet.queue.victims import SEARCH_COST, PreemptibleIndex, Preemption, VictimSearch
 from moorage.fleet.state import FleetState
 from moorage.fleet.tenants.quotas import total_usage
 from moorage.fleet.workloads import lifecycle
@@ -19,7 +19,7 @@ from moorage.placement.node_account import NodeAccount
 
 class Promises:
     def __init__(self, reservations: Reservations) -> None:
-        self.candidates = Candidates()
+        self.candidates = PreemptibleIndex()
         self.work = 0  # of the searches in this round
         self._reservations, self._by_id = reservations, reservations.promises
 

@@ -180,10 +180,10 @@ class Reservations:
                     state.engine.columns.changes.add(account.row)
                     head.is_stale = True
 
-    def note_closing(self, state: FleetState) -> None:
+    def note_planned_drains(self, state: FleetState) -> None:
         """A head that starts late may no longer end before a drain that is planned on its nodes."""
         now, columns = state.timing.clock(), state.engine.columns
-        for head in self.heads.values() if columns.closing else ():
+        for head in self.heads.values() if columns.drain_planned else ():
             if head.reservation and head.reservation.outlasts_a_drain(columns, now):
                 head.is_stale = True
 

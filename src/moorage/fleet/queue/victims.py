@@ -2,7 +2,7 @@
 
 The candidates are walked from the one that loses least, until some nodes would have room without those
 seen. The whole job must then pass every filter there, and each victim that is not needed is spared.
-`grounds.py` says who may be taken.
+`victim_rules.py` says who may be taken.
 
 The victims that are preferred may together take too much of a tenant that borrows little, or of a
 disruption budget. Then the walk is repeated, and passes over what cannot be lost: first on each node,
@@ -21,7 +21,7 @@ import numpy as np
 
 from moorage.fleet.gangs.search import GangSearch, Job, shapes_of
 from moorage.fleet.queue.freed_room import FreedRoom
-from moorage.fleet.queue.grounds import Grounds, Losses, Unit
+from moorage.fleet.queue.victim_rules import Losses, Unit, VictimRules
 from moorage.fleet.state import FleetState
 from moorage.fleet.tenants.quotas import total_usage
 from moorage.fleet.tenants.tree import Name
@@ -45,7 +45,7 @@ class Preemption(NamedTuple):
     placements: list[Placement]
 
 
-class Candidates:
+class PreemptibleIndex:
     """An index of the preemptible workloads that are on nodes."""
 
     def __init__(self) -> None:
@@ -98,23 +98,23 @@ class Candidates:
 class VictimSearch:
     """`work` counts what `run` has spent of the `BUDGET`."""
 
-    def __init__(self, state: FleetState, candidates: Candidates, job: Job) -> None:
+    def __init__(self, state: FleetState, candidates: PreemptibleIndex, job: Job) -> None:
         self._state, self._candidates, self._job = state, candidates, job
-        self._grounds = Grounds(state, job.members)
+        self._rules = VictimRules(state, job.members)
         candidates.sort()
         self.work = 0
 
     def run(self) -> Preemption | None:
         running, stopping = self._candidates.running, self._candidates.stopping
-        below = self._grounds.priorities_below(running)
+        below = self._rules.priorities_below(running)
         has_any = any(priority < below[name] for name in below for priority in running[name])
-        if not has_any and not any(map(self._grounds.could_be_its_victim, stopping.values())):
+        if not has_any and not any(map(self._rules.could_be_its_victim, stopping.values())):
             return None
         for limited_by in (None, "node", "fleet"):
             found = self._first_enough(self._walk(below, limited_by))
             if found is None and limited_by is None:
                 return None
-            if found is not None and not self._grounds.too_many(found[0]):
+            if found is not None and not self._rules.too_many(found[0]):
                 return _preemption(*found)
         return self._try_other_sets(list(self._walk(below, None)))
 
@@ -128,7 +128,7 @@ class VictimSearch:
                 columns.free[resource][available] if resource in columns.free else lacking[resource]
             )
             lacking[resource] -= int(np.maximum(free, 0).sum(dtype=np.float64))
-        for unit in self._walk(self._grounds.priorities_below(self._candidates.running), "fleet"):
+        for unit in self._walk(self._rules.priorities_below(self._candidates.running), "fleet"):
             if not +lacking:
                 break
             running = (victim for victim in unit if victim.state != "stopping")
@@ -156,7 +156,7 @@ class VictimSearch:
             self.work += 1
             if self.work > BUDGET:
                 return
-            if self._grounds.is_its_own_replica(placement):
+            if self._rules.is_its_own_replica(placement):
                 continue
             unit: Unit = (placement,)
             if placement.gang is not None:
@@ -167,9 +167,9 @@ class VictimSearch:
                 unit = [member for member in members if member.state != "stopping"]
             scope = placement.node if limited_by == "node" else None
             # The first walk asks only whether a budget could lose this one unit.
-            if not self._grounds.spend(unit, spent[scope] if limited_by else Counter()):
+            if not self._rules.spend(unit, spent[scope] if limited_by else Counter()):
                 continue
-            if limited_by is None or self._grounds.take(unit, losses.setdefault(scope, {})):
+            if limited_by is None or self._rules.take(unit, losses.setdefault(scope, {})):
                 yield unit
             elif limited_by == "fleet":
                 below[placement.tenant] = -math.inf
@@ -241,7 +241,7 @@ class VictimSearch:
             tried.add(left_out)
             self.work += len(units)
             if found := self._needed([unit for unit in units if unit[0].id not in left_out]):
-                if not (too_many := self._grounds.too_many(found[0])):
+                if not (too_many := self._rules.too_many(found[0])):
                     return _preemption(*found)
                 pending += (left_out | {unit[0].id} for unit in reversed(too_many))
         return None

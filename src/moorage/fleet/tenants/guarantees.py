@@ -1,6 +1,6 @@
 """What each tenant can always have of the shared nodes, and what it uses of them.
 
-A tenant above its guarantee borrows, and a loan can be called in only by preempting it. So work that
+A tenant above its guarantee borrows, and that room can be taken back only by preemption. So work that
 is not preemptible is admitted only while the sum over tenants of max(guarantee, such work) fits.
 """
 

@@ -1,7 +1,7 @@
 """The filters, in their order. Placing, explaining, ranking, counting and planning all run these.
 
-A node is reported under the first filter that it fails, so the order goes from what lasts to what
-passes. Tenancy is first, so that no later sentence tells of another tenant's node.
+A node is reported under the first filter that it fails, so lasting causes, such as labels, come before
+temporary ones, such as room. Tenancy is first, so that no later sentence tells of another tenant's node.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -96,7 +96,7 @@ def pipeline(spec: WorkloadSpec, view: Settings) -> Pipeline:
         claims = tuple(claim_filters(spec, view))
 
     timed: tuple[TimedFilter, ...] = ()
-    if view.columns.closing:
+    if view.columns.drain_planned:
         timed += (Maintenance(view.clock() + spec.life.duration),)
     if view.reservations:
         timed += (reserved_filter(spec, view),)

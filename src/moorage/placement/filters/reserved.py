@@ -50,7 +50,7 @@ class Reservation:
     def outlasts_a_drain(self, columns: Columns, now: float) -> bool:
         """Whether, started now, it would still run when a drain that is planned on its nodes begins."""
         return any(
-            now + spec.life.duration > columns.closes_at.item(account.row)
+            now + spec.life.duration > columns.drain_begins.item(account.row)
             for account, specs in self.specs.items()
             for spec in specs
         )
@@ -100,10 +100,10 @@ class Maintenance(TimedFilter, frozen=True):
     code = "no_nodes"
 
     def mask(self, view: View) -> Mask:
-        return view.columns.closes_at >= self.ends_at
+        return view.columns.drain_begins >= self.ends_at
 
     def latest_end(self, columns: Columns, account: NodeAccount) -> float:
-        return float(columns.closes_at[account.row])
+        return float(columns.drain_begins[account.row])
 
     def sentence(self, view: View, stage: Stage, stages: Sequence[Stage]) -> str:
         example = first_node(view, stage.entering).name

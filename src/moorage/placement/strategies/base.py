@@ -10,7 +10,7 @@ from moorage.placement.node_account import NodeAccount
 
 
 class Strategy:
-    # A cost that ignores the request. It is worked out once when a node changes, and every shape
+    # A cost that ignores the request. It is worked out once when a node changes, and every spec
     # reads it from `Columns.order`.
     order: Callable[[NodeAccount], float] | None = None
 
@@ -29,7 +29,7 @@ class Strategy:
     def cost(self, columns: Columns, rows: Rows, spec: WorkloadSpec) -> Floats:
         """A finite cost for each row. It is cached, and worked out again only for changed rows.
 
-        So it may depend on the row's own columns and on what the shape needs, and on nothing else.
+        So it may depend on the row's own columns and on what the spec needs, and on nothing else.
         Some of the rows may be blank or lack room, and their costs are ignored.
         """
         return columns.order[rows]

@@ -1,4 +1,4 @@
-"""The cheapest node for a shape with no cached costs, found without costing most of the nodes.
+"""The cheapest node for a spec with no cached costs, found without costing most of the nodes.
 
 Each row keeps a lower bound on its cost that is linear in the request. The exact costs of a sample
 give a cost to beat, and only the rows whose bounds reach it are costed. The answer is a full scan's.

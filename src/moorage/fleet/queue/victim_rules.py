@@ -31,7 +31,7 @@ def disruptions(victims: Iterable[Placement]) -> Counter[str]:
     return Counter(spec.disruption_budget for spec in running if spec.disruption_budget)
 
 
-class Grounds:
+class VictimRules:
     def __init__(self, state: FleetState, members: Sequence[Workload]) -> None:
         spec, guarantees, tenants = spec_of(members[0]), state.guarantees, state.tree.tenants
         self._state, self._spec, self._chain = state, spec, state.tree.chain(spec.tenant)
