@@ -8,12 +8,14 @@ from unittest.mock import Mock
 import pytest
 
 from moorage.gateway.body import json_fields
+from moorage.gateway.exchange import Exchange
 from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.http.requests import Request
 from moorage.gateway.proxy import Proxy
 from moorage.gateway.route import Route
 from moorage.gateway.settings import settings
-from moorage.gateway.upstream.retries import RetryState
+from moorage.gateway.upstream.attempt import Attempt
+from moorage.gateway.upstream.retries import Failure, RetryState
 from moorage.gateway.upstream.targets import Target
 from moorage.gateway.usage.meter import Meter
 from moorage.routing import Worker
@@ -51,3 +53,24 @@ def test_a_body_is_split_into_its_fields_once(monkeypatch, key, roles):
         assert json.loads(request.body) == expected
     if "prefill" in roles:
         assert {name: json.loads(bytes(raw)) for name, raw in route.splittable.items()} == expected
+
+
+def test_a_decoder_whose_prefiller_fails_is_counted_for_the_whole_prompt(monkeypatch):
+    monkeypatch.setattr(Attempt, "start", lambda *_, **__: None)
+    proxy = proxy_with("prefill", "decode")
+    exchange = Exchange(proxy, Mock(), completion(ASKED))
+
+    def queued():
+        return [state.queued_blocks for state in proxy.router.workers()]
+
+    async def route():
+        exchange.start()
+        await asyncio.sleep(0)
+
+    asyncio.run(route())
+    assert queued() == [10, 1]
+    prefill = exchange._prefill
+    prefill.on_failure(prefill.attempt, Failure("failed", "broken", 502, "hung up"))
+    assert queued() == [0, 10]
+    exchange.attempt.permit.responding()
+    assert queued() == [0, 0]

@@ -148,6 +148,7 @@ class Exchange:
             attempt.request = result
         else:
             self._prefill = None
+            self._route.prefill_failed(attempt.permit)
             self._proxy.splits_failed += 1
             if result.kind:
                 self._proxy.record_failure(prefill.attempt.backend, result)

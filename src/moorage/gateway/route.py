@@ -17,7 +17,7 @@ from moorage.gateway.proxy import Proxy
 from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.retries import RetryState
 from moorage.gateway.usage.meter import Meter
-from moorage.routing import Permit
+from moorage.routing import Permit, splitting
 
 _ONE_MODEL = b"/v1/models/"
 
@@ -127,6 +127,9 @@ class Route:
             backend.stats.blocks += len(keys)
             backend.stats.hits += hits
         return backend
+
+    def prefill_failed(self, permit: Permit) -> None:
+        splitting.unsplit(permit, self._blocks)
 
     def forget_prompt(self) -> None:
         self._blocks = self._images = ()

@@ -52,3 +52,13 @@ def grant(
     prefiller, hits = by_prefix.choose(prefillers, prefillers.available, prompt, estimated)
     permit.prefill = by_prefix.grant(prefiller, prompt, hits, estimated, occupies=False)
     return permit
+
+
+def unsplit(permit: Permit, prompt: Blocks) -> None:
+    """Its prefill has failed, so count the decoder for computing the prompt itself."""
+    with permit._shared.lock:
+        if (account := permit._account) is not None:
+            more = max(len(prompt) - permit.cache_hits, 1) - permit._queued
+            permit._queued += more
+            account.queued += more
+            account.work += more * account.slowness
