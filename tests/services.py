@@ -156,7 +156,7 @@ class Server(Process):
                 headers={"authorization": f"Bearer {ADMIN}"},
                 trust_env=False,
                 timeout=20,
-                verify=self.admin._servers.options["verify"],
+                verify=self.admin._servers.tls,
             )
         )
 

@@ -95,7 +95,7 @@ def test_no_request_fails_through_an_update_a_bad_one_a_drain_and_a_stop(rig, ap
     events = moorage(
         "events", "--no-follow", "--name", "d", "--kind", "deployment"
     ).out.splitlines()
-    assert [line.split()[3] for line in (events[0], events[-1])] == ["created:", "removed:"]
+    assert [line.split()[5] for line in (events[0], events[-1])] == ["created:", "removed:"]
 
 
 def test_at_zero_a_request_is_held_until_it_has_woken_a_replica(rig, apply, chat):

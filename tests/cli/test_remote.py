@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+from datetime import datetime
 from threading import Timer
 
 import pytest
@@ -69,6 +70,16 @@ def test_drain_wait_shows_the_blockers_and_exits_0_when_they_are_gone(server, mo
     result = moorage("node", "drain", "a", "--wait")
     assert (result.status, "last-one" in result.out) == (0, True)
     assert result.out.endswith("a is drained, and may be switched off\n")
+
+
+def test_an_event_has_the_time_at_which_it_was_stored(server, moorage):
+    for tenant in ("acme", "other"):
+        server.admin.place(Workload("w", cpu=1, tenant=tenant, wait=True))
+    (stored,) = server.admin.history(tenant="acme")
+    assert moorage("events", "--no-follow", "--kind", "workload", "--tenant", "acme").out == (
+        f"{datetime.fromtimestamp(stored.at):%m-%d %H:%M:%S} {stored.number} "
+        "workload acme/w queued: queued\n"
+    )
 
 
 def test_a_token_is_printed_alone_and_can_be_revoked(server, moorage):

@@ -63,13 +63,32 @@ def test_a_connection_that_closes_as_it_opens_is_tried_again(serve):
     assert uvloop.run(use(serve().url)).role == "admin"
 
 
+@pytest.mark.parametrize("verb", ["placement", "release", "release_gang"])
+def test_a_success_from_something_that_is_not_moorage_is_unavailable(verb):
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 6\r\n\r\n<html>")
+        writer.close()
+
+    async def use():
+        other = await asyncio.start_server(answer, "127.0.0.1")
+        url = f"http://127.0.0.1:{other.sockets[0].getsockname()[1]}"
+        async with other, AsyncClient(url, ADMIN) as client:
+            await getattr(client, verb)("w")
+
+    with pytest.raises(Unavailable, match="not a Moorage server's"):
+        asyncio.run(use())
+
+
 def test_what_a_newer_server_adds_is_passed_over(serve):
     server = serve()
     node = server.admin.put_node(Node("n", cpu=1, heartbeat=False)).node
     text = server.http.get("/v1/events?after=0&follow=false").text
 
     def read(text):
-        return list(filter(None, map(EventReader(0, None, follow=False).feed, text.split("\n"))))
+        return [
+            event.change() for event in EventReader(0, None, follow=False).events(text.encode())
+        ]
 
     newer = text.replace('"node":{', '"rack":1,"node":{"numa":2,')
     assert (newer != text, read(newer)[0].value.node) == (True, node)

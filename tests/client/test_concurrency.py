@@ -171,5 +171,5 @@ def test_a_stream_may_be_cut_into_chunks_anywhere(serve):
     server.admin.place(Workload("w", cpu=1, wait=True, metadata={"city": "Zürich"}))
     stream = server.http.get("/v1/events", params={"after": 0, "follow": False}).content
     reader = EventReader(0, None, follow=True)
-    (change,) = (change for byte in stream for change in reader.changes(bytes([byte])))
+    (change,) = (event.change() for byte in stream for event in reader.events(bytes([byte])))
     assert change.value.request.metadata == {"city": "Zürich"}

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any, Literal
 
 from rich.console import Console
@@ -70,12 +71,20 @@ def request_text(workload: Workload) -> str:
     return ", ".join(f"{describe(r, n, math.ceil)} {r}" for r, n in needs.items()) or "nothing"
 
 
+def count_text(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def full_name(tenant: str | None, name: str) -> str:
     return f"{tenant}/{name}" if tenant else name
 
 
 def name_text(workload: Workload) -> str:
     return full_name(workload.tenant, workload.name)
+
+
+def log_time(at: float) -> str:
+    return f"{datetime.fromtimestamp(at):%m-%d %H:%M:%S}"
 
 
 def duration_text(seconds: float) -> str:

@@ -1,7 +1,6 @@
 """`moorage events`."""
 
 import json
-from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -33,19 +32,18 @@ def events(
     wanted = [
         fields.field("--kind", fields.choice, own, kinds.BY_NAME, "kind") for own in kind or ()
     ]
+    from moorage.client.clients import stored_events
+
     with remote.client() as client:
-        changes: Iterable[Change]
-        changes = client.follow(after, tenant=tenant) if follow else client.changes(after or 0)
-        for change in changes:
-            own = kinds.BY_TYPE[type(change.value)]
+        for event in stored_events(client, after, tenant, follow=follow):
+            change = event.change()
             if (
-                own.name in (wanted or [own.name])
-                and change.cause in (cause or [change.cause])
-                and tenant in (None, own.tenant(change.value))
+                (not wanted or event.kind in wanted)
+                and (not cause or change.cause in cause)
                 and (name is None or name in _names(change))
                 and node in (None, _node(change))
             ):
-                print(_json(change) if as_json else _line(change), flush=True)
+                print(_json(change) if as_json else _line(change, event.at), flush=True)
 
 
 def _name(change: Change) -> str:
@@ -56,7 +54,9 @@ def _name(change: Change) -> str:
 def _names(change: Change) -> set[str | None]:
     names: set[str | None] = {_name(change), _name(change).rpartition("/")[2]}
     if isinstance(value := change.value, Placement):
-        names |= {value.workload.partition("~")[0], value.gang, (deployment_of(value) or "  ")[1]}
+        names |= {value.workload.partition("~")[0], value.gang}
+        if deployment := deployment_of(value):
+            names.add(deployment[1])
     return names
 
 
@@ -65,7 +65,7 @@ def _node(change: Change) -> str | None:
     return value.name if isinstance(value, NodeState) else getattr(value, "node", None)
 
 
-def _line(change: Change) -> str:
+def _line(change: Change, at: float) -> str:
     match value := change.value:
         case Placement():
             where = f" on {value.node}" if value.node else ""
@@ -76,20 +76,17 @@ def _line(change: Change) -> str:
             now = f": revision {value.revision}, {value.wanted} wanted"
         case _:
             now = ""
-    return f"{change.number} {kinds.BY_TYPE[type(value)].name} {_name(change)} {change.cause}{now}"
+    kind = kinds.BY_TYPE[type(value)].name
+    return f"{display.log_time(at)} {change.number} {kind} {_name(change)} {change.cause}{now}"
 
 
 def _json(change: Change) -> str:
-    kind, value = (
-        kinds.BY_TYPE[type(change.value)].name,
-        msgspec.json.decode(wire.encode(change.value)),
-    )
     return json.dumps(
         {
             "number": change.number,
-            "kind": kind,
+            "kind": kinds.BY_TYPE[type(change.value)].name,
             "cause": change.cause,
             "gone": change.gone,
-            "value": value,
+            "value": msgspec.json.decode(wire.encode(change.value)),
         }
     )

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+from moorage.client.calls import fetch_items
 from moorage.client.exchange import Steps, error_of
 from moorage.client.methods import verb
-from moorage.client.verbs import _items
 from moorage.formats import wire
 from moorage.formats.bodies import MAX_BATCH, Items, Result
 from moorage.model import bulk, fields
@@ -29,7 +29,7 @@ def _in_calls(action: str, items: Sequence[object], **query: Any) -> Steps[list[
                 return results + [error] * (len(items) - start)
         return results
     body = {"workloads": items}
-    found = yield from _items(Items[Result], "POST", f"/v1/bulk/{action}", body, **query)
+    found = yield from fetch_items(Items[Result], "POST", f"/v1/bulk/{action}", body, **query)
     return [error_of(own.problem) if own.problem else own.placement for own in found]
 
 

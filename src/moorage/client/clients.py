@@ -25,6 +25,7 @@ from moorage.client.service_verbs import ServiceVerbs
 from moorage.client.usage_verbs import UsageVerbs
 from moorage.client.verbs import Verbs
 from moorage.fleet.changes import Change
+from moorage.formats import wire
 from moorage.model.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -59,18 +60,23 @@ class Client(Verbs, BulkVerbs, ServiceVerbs, UsageVerbs, Blocking):
     ) -> None:
         self._servers = Servers(url, token, timeout, retry_for, ca)
         origins = (address.origin for address in self._servers.addresses)
-        self._http = BlockingHttp(origins, MOST_CALLS + long_polls.limit(), **self._servers.options)
+        self._http = BlockingHttp(
+            origins, MOST_CALLS + long_polls.limit(), verify=self._servers.tls
+        )
         self._slots, self._queue_lock = threading.Semaphore(MOST_CALLS), threading.Lock()
 
     def follow(self, after: int | None = None, *, tenant: str | None = None) -> Iterator[Change]:
         """Each change after `after`, or from now, without end. It resumes by itself on any server."""
-        reader = EventReader(after, tenant, follow=True)
+        for event in self._follow(EventReader(after, tenant, follow=True)):
+            yield event.change()
+
+    def _follow(self, reader: EventReader) -> Iterator[wire.Event]:
         while True:
             with long_polls.admit(reader.request()) as (request, pause):
                 response, body = self._send(request, stream=request.is_long_poll)
                 with closing(response):
                     for chunk in self._http.chunks(response) if request.is_long_poll else [body]:
-                        yield from reader.changes(chunk)
+                        yield from reader.events(chunk)
                 time.sleep(pause or _REOPEN_SECONDS)
 
     def _ask(self, request: Request) -> bytes:
@@ -114,6 +120,14 @@ class Client(Verbs, BulkVerbs, ServiceVerbs, UsageVerbs, Blocking):
         self.close()
 
 
+def stored_events(
+    client: Client, after: int | None, tenant: str | None, *, follow: bool
+) -> Iterator[wire.Event]:
+    """What `follow` or `changes` would give, with their times. For the command line alone."""
+    reader = EventReader(after if follow else after or 0, tenant, follow=follow)
+    return client._follow(reader) if follow else reader.events(client._ask(reader.request()))
+
+
 @with_verbs(awaitable)
 class AsyncClient(Verbs, BulkVerbs, ServiceVerbs, UsageVerbs, Awaiting):
     """`Client`, for asyncio. It may be built outside an event loop, and used in several."""
@@ -130,7 +144,7 @@ class AsyncClient(Verbs, BulkVerbs, ServiceVerbs, UsageVerbs, Awaiting):
         from moorage.client.async_http import AsyncHttp  # aiohttp is slow to import
 
         self._servers = Servers(url, token, timeout, retry_for, ca)
-        self._http = AsyncHttp(**self._servers.options)
+        self._http = AsyncHttp(verify=self._servers.tls)
 
     async def follow(
         self, after: int | None = None, *, tenant: str | None = None
@@ -144,8 +158,8 @@ class AsyncClient(Verbs, BulkVerbs, ServiceVerbs, UsageVerbs, Awaiting):
                 with closing(response):
                     while chunk := body or await http.chunk(response):
                         body = b""
-                        for change in reader.changes(chunk):
-                            yield change
+                        for event in reader.events(chunk):
+                            yield event.change()
                 await asyncio.sleep(pause or _REOPEN_SECONDS)
 
     async def _ask(self, request: Request) -> bytes:

@@ -18,7 +18,7 @@ from urllib3.util import make_headers, parse_url
 from moorage.backoff import Backoff
 from moorage.client import saved_tokens
 from moorage.fleet import kinds
-from moorage.fleet.changes import Change, HistoryGone
+from moorage.fleet.changes import HistoryGone
 from moorage.formats import wire
 from moorage.formats.bodies import Problem
 from moorage.model import fields, life
@@ -127,11 +127,11 @@ class Servers:
         self.timeout = fields.field("timeout", life.duration, timeout)
         self.retry_for = fields.field("retry_for", life.patience, retry_for)
         self.current = 0
-        self.options = {"verify": self._trust(ca or _variable("MOORAGE_CA"))}
+        self.tls = self._tls_context(ca or _variable("MOORAGE_CA"))
         self.answered_at = self.failed_at = 0.0
         self.last_failure = ""
 
-    def _trust(self, ca: str | None) -> ssl.SSLContext:
+    def _tls_context(self, ca: str | None) -> ssl.SSLContext:
         if not any(address.origin.startswith("https") for address in self.addresses):
             return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the system's roots is slow
         try:
@@ -280,11 +280,11 @@ class EventReader:
         query = {**self._query, "after": self._after}
         return Request("GET", "/v1/events", query=query, holds_for=5 if query["follow"] else 0)
 
-    def changes(self, chunk: bytes) -> Iterator[Change]:
+    def events(self, chunk: bytes) -> Iterator[wire.Event]:
         *lines, self._partial = (self._partial + chunk).split(b"\n")
-        return filter(None, (self.feed(line.decode()) for line in lines))
+        return filter(None, (self._feed(line.decode()) for line in lines))
 
-    def feed(self, line: str) -> Change | None:
+    def _feed(self, line: str) -> wire.Event | None:
         if line:
             key, _, value = line.partition(": ")
             self._frame[key] = value
@@ -293,4 +293,4 @@ class EventReader:
         self._after = int(frame["id"]) if "id" in frame else self._after
         event = wire.decode(frame["data"], wire.Event) if "data" in frame else None
         # A newer server may send kinds that this client does not know.
-        return event.change() if event and event.kind in kinds.BY_NAME else None
+        return event if event and event.kind in kinds.BY_NAME else None

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+from moorage.client.calls import api_path, fetch, fetch_items, fetch_pages, send
 from moorage.client.exchange import Steps
 from moorage.client.methods import blocking, verb
-from moorage.client.verbs import _all_pages, _fetch, _items, _path, _send_only
 from moorage.formats.bodies import Applied, Items, LogAnswer, LogRequest, Page
 from moorage.model import fields
 from moorage.model.deployments import Deployment, DeploymentState, Difference
@@ -32,38 +32,42 @@ class ServiceVerbs:
         kinds = {"nodes": nodes, "tenants": tenants, "deployments": deployments}
         body = {kind: fields.listed(kind, own) for kind, own in kinds.items() if own is not None}
         options = {"prune": prune, "dry_run": dry_run}
-        applied = yield from _fetch(Applied, "POST", _path("apply"), body | options, tenant=tenant)
+        applied = yield from fetch(
+            Applied, "POST", api_path("apply"), body | options, tenant=tenant
+        )
         return applied.differences
 
     @verb
     def scale(
         self, name: str, replicas: int | Mapping[str, Duration], *, tenant: str | None = None
     ) -> Steps[DeploymentState]:
-        path = _path("deployments/{}/scale", name)
-        return _fetch(DeploymentState, "POST", path, {"replicas": replicas}, tenant=tenant)
+        path = api_path("deployments/{}/scale", name)
+        return fetch(DeploymentState, "POST", path, {"replicas": replicas}, tenant=tenant)
 
     @verb
     def restart(self, name: str, *, tenant: str | None = None) -> Steps[DeploymentState]:
-        return _fetch(DeploymentState, "POST", _path("deployments/{}/restart", name), tenant=tenant)
+        return fetch(
+            DeploymentState, "POST", api_path("deployments/{}/restart", name), tenant=tenant
+        )
 
     @verb
     def rollback(self, name: str, *, tenant: str | None = None) -> Steps[DeploymentState]:
-        return _fetch(
-            DeploymentState, "POST", _path("deployments/{}/rollback", name), tenant=tenant
+        return fetch(
+            DeploymentState, "POST", api_path("deployments/{}/rollback", name), tenant=tenant
         )
 
     @verb
     def remove_deployment(self, name: str, *, tenant: str | None = None) -> Steps[None]:
-        return _send_only("DELETE", _path("deployments/{}", name), tenant=tenant)
+        return send("DELETE", api_path("deployments/{}", name), tenant=tenant)
 
     @verb
     def deployment(self, name: str, *, tenant: str | None = None) -> Steps[DeploymentState]:
-        return _fetch(DeploymentState, "GET", _path("deployments/{}", name), tenant=tenant)
+        return fetch(DeploymentState, "GET", api_path("deployments/{}", name), tenant=tenant)
 
     @verb
     def deployments(self, *, tenant: str | None = None) -> Steps[list[DeploymentState]]:
         """By tenant and name."""
-        return _all_pages(Page[DeploymentState], _path("deployments"), tenant=tenant)
+        return fetch_pages(Page[DeploymentState], api_path("deployments"), tenant=tenant)
 
     @verb
     def logs(
@@ -75,18 +79,15 @@ class ServiceVerbs:
         after: int | None = None,
     ) -> Steps[Log]:
         """The end of a workload's output. Pass `next` as `after` for what follows, or 0 for the start."""
-        return _fetch(
-            Log, "GET", _path("workloads/{}/logs", name), tenant=tenant, id=id, after=after
+        return fetch(
+            Log, "GET", api_path("workloads/{}/logs", name), tenant=tenant, id=id, after=after
         )
 
 
 @blocking
 def next_log_request(_: object, node: str, answer: LogAnswer | None) -> Steps[LogRequest | None]:
     """For an agent alone, so it is no method of the clients."""
-    path, poll = (
-        _path("nodes/{}/logs", node),
-        {"wait": LOG_POLL_SECONDS, "holds_for": LOG_POLL_SECONDS},
-    )
-    return next(
-        iter((yield from _items(Items[LogRequest], "POST", path, {"answer": answer}, **poll))), None
-    )
+    poll = {"wait": LOG_POLL_SECONDS, "holds_for": LOG_POLL_SECONDS}
+    path, body = api_path("nodes/{}/logs", node), {"answer": answer}
+    requests = yield from fetch_items(Items[LogRequest], "POST", path, body, **poll)
+    return requests[0] if requests else None

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from datetime import date
 
+from moorage.client.calls import api_path, fetch
 from moorage.client.exchange import Steps
 from moorage.client.methods import verb
-from moorage.client.verbs import _fetch, _path
 from moorage.formats.bodies import Page
 from moorage.model import fields, limits
 from moorage.model.usage import HistoryEntry, Usage
@@ -26,7 +26,7 @@ class UsageVerbs:
         """As `UsageMeter.usage`, up to now."""
         keys = by if isinstance(by, str) else ",".join(by)
         days = {"since": since and str(since), "until": until and str(until)}
-        return _fetch(Usage, "GET", _path("usage"), by=keys, tenant=tenant, **days)
+        return fetch(Usage, "GET", api_path("usage"), by=keys, tenant=tenant, **days)
 
     @verb
     def history(
@@ -43,7 +43,7 @@ class UsageVerbs:
         query: dict[str, object] = {"name": name, "tenant": tenant, "node": node}
         while len(entries) < wanted:
             query["limit"] = min(wanted - len(entries), PAGE)
-            page = yield from _fetch(Page[HistoryEntry], "GET", _path("history"), **query)
+            page = yield from fetch(Page[HistoryEntry], "GET", api_path("history"), **query)
             entries += page.items
             if page.next is None:
                 break

@@ -6,17 +6,15 @@ They mean what the methods of `Fleet` with the same names mean.
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-import msgspec
 from msgspec import UNSET, UnsetType
 
-from moorage.client.exchange import EventReader, Request, Steps
+from moorage.client.calls import api_path, fetch, fetch_items, fetch_optional, fetch_pages, send
+from moorage.client.exchange import EventReader, Steps
 from moorage.client.methods import verb
 from moorage.fleet.changes import Change
 from moorage.fleet.kinds import Value
-from moorage.formats import wire
 from moorage.formats.bodies import (
     Count,
     FleetSettings,
@@ -24,12 +22,11 @@ from moorage.formats.bodies import (
     NodeInfo,
     Page,
     Snapshot,
-    addressable,
 )
 from moorage.model import fields, life, selectors
 from moorage.model.access import Role, Token, digest
 from moorage.model.drains import DrainStatus, Eviction, Rollout, gpu_indexes
-from moorage.model.errors import InvalidInput, Unavailable
+from moorage.model.errors import InvalidInput
 from moorage.model.gangs import Gang, GangState
 from moorage.model.life import Duration
 from moorage.model.node import DeviceSharesLike, GpuUse, Node, Status
@@ -55,43 +52,7 @@ from moorage.model.workload import Workload
 if TYPE_CHECKING:
     from moorage.fleet.fleet import Fleet
 
-T = TypeVar("T")
 LONGEST_POLL = 20
-
-
-def _path(pattern: str, *names: str) -> str:
-    return "/v1/" + pattern.format(
-        *(quote(addressable(fields.name(name)), safe="") for name in names)
-    )
-
-
-def _fetch(kind: type[T], method: str, path: str, body: object = None, **query: Any) -> Steps[T]:
-    options = {key: query.pop(key) for key in ("id", "holds_for", "repeatable") if key in query}
-    answer = yield Request(method, path, body, query, **options)
-    try:
-        return wire.decode(answer or b"null", kind)
-    except msgspec.DecodeError as error:
-        raise Unavailable(f"the answer is not a Moorage server's: {error}") from None
-
-
-def _send_only(method: str, path: str, **query: Any) -> Steps[None]:
-    yield Request(method, path, None, query)
-
-
-def _items(
-    kind: type[Items[T]], method: str, path: str, body: object = None, **query: Any
-) -> Steps[list[T]]:
-    return (yield from _fetch(kind, method, path, body, **query)).items
-
-
-def _all_pages(page: type[Page[T]], path: str, **query: Any) -> Steps[list[T]]:
-    items: list[T] = []
-    while True:
-        got = yield from _fetch(page, "GET", path, **query)
-        items += got.items
-        if got.next is None:
-            return items
-        query["after"] = got.next
 
 
 def _if_used(**given: Any) -> dict[str, Any]:
@@ -108,7 +69,7 @@ def _text(selector: SelectorLike | None) -> str | None:
 
 
 def _on_workload(action: str, name: str, **options: Any) -> Steps[Placement]:
-    return _fetch(Placement, "POST", _path("workloads/{}/" + action, name), **options)
+    return fetch(Placement, "POST", api_path("workloads/{}/" + action, name), **options)
 
 
 class Verbs:
@@ -118,17 +79,17 @@ class Verbs:
 
     @verb
     def place(self, workload: Workload) -> Steps[Placement]:
-        return _fetch(Placement, "PUT", _path("workloads/{}", workload.name), workload)
+        return fetch(Placement, "PUT", api_path("workloads/{}", workload.name), workload)
 
     @verb
     def place_all(self, gang: Iterable[Workload]) -> Steps[list[Placement]]:
-        return _items(Items[Placement], "POST", _path("gangs"), {"workloads": list(gang)})
+        return fetch_items(Items[Placement], "POST", api_path("gangs"), {"workloads": list(gang)})
 
     @verb
     def place_gang(self, gang: Gang) -> Steps[GangState]:
         if not isinstance(gang, Gang):
             raise InvalidInput(f"expected a Gang, not {fields.quote(gang)}")
-        return _fetch(GangState, "PUT", _path("gangs/{}", gang.name), gang)
+        return fetch(GangState, "PUT", api_path("gangs/{}", gang.name), gang)
 
     @verb
     def release_gang(
@@ -138,9 +99,9 @@ class Verbs:
         tenant: str | None = None,
         cause: Literal["released", "failed", "preempted"] = "released",
     ) -> Steps[GangState | None]:
-        query = {"tenant": tenant, "cause": cause}
-        answer = yield Request("DELETE", _path("gangs/{}", name), None, query)
-        return wire.decode(answer, GangState) if answer else None
+        return fetch_optional(
+            GangState, "DELETE", api_path("gangs/{}", name), tenant=tenant, cause=cause
+        )
 
     @verb
     def adopt(
@@ -155,40 +116,39 @@ class Verbs:
     ) -> Steps[Placement]:
         body = {"workload": workload, "state": state, "gpus": gpus, "gpu_share": gpu_share}
         body |= _if_used(booked_port=booked_port)
-        return _fetch(Placement, "POST", _path("nodes/{}/workloads", node), body)
+        return fetch(Placement, "POST", api_path("nodes/{}/workloads", node), body)
 
     @verb
     def peek(self, workload: Workload) -> Steps[Placement]:
-        return _fetch(Placement, "POST", _path("peek"), workload)
+        return fetch(Placement, "POST", api_path("peek"), workload)
 
     @verb
     def peek_gang(self, gang: Gang) -> Steps[list[Placement]]:
-        return _items(Items[Placement], "POST", _path("peek-gang"), gang)
+        return fetch_items(Items[Placement], "POST", api_path("peek-gang"), gang)
 
     @verb
     def explain(self, workload: Workload) -> Steps[Explanation]:
-        return _fetch(Explanation, "POST", _path("explain"), workload)
+        return fetch(Explanation, "POST", api_path("explain"), workload)
 
     @verb
     def rank(self, workload: Workload) -> Steps[list[Ranked]]:
-        return _items(Items[Ranked], "POST", _path("rank"), workload)
+        return fetch_items(Items[Ranked], "POST", api_path("rank"), workload)
 
     @verb
     def capacity(self, workload: Workload, *, limit: int | None = None) -> Steps[int | None]:
-        return (yield from _fetch(Count, "POST", _path("capacity"), workload, limit=limit)).count
+        return (yield from fetch(Count, "POST", api_path("capacity"), workload, limit=limit)).count
 
     @verb
     def victims(self, request: Workload | Gang) -> Steps[list[Placement]]:
         """Of another tenant's workload, a tenant is shown only the node and the devices."""
         body = {"gang" if isinstance(request, Gang) else "workload": request}
-        return _items(Items[Placement], "POST", _path("victims"), body)
+        return fetch_items(Items[Placement], "POST", api_path("victims"), body)
 
     @verb
     def stranded(self, workloads: Iterable[Workload], resource: str = "gpu") -> Steps[int]:
         body = {"workloads": list(workloads)}
-        return (
-            yield from _fetch(Count, "POST", _path("stranded"), body, resource=resource)
-        ).count or 0
+        found = yield from fetch(Count, "POST", api_path("stranded"), body, resource=resource)
+        return found.count or 0
 
     # A workload's life
 
@@ -253,10 +213,8 @@ class Verbs:
         id: int | None = None,
         cause: Literal["released", "failed", "preempted"] = "released",
     ) -> Steps[Placement | None]:
-        answer = yield Request(
-            "DELETE", _path("workloads/{}", name), None, {"tenant": tenant, "cause": cause}, id
-        )
-        return wire.decode(answer, Placement) if answer else None
+        path = api_path("workloads/{}", name)
+        return fetch_optional(Placement, "DELETE", path, tenant=tenant, cause=cause, id=id)
 
     @verb
     def set_priority(
@@ -286,8 +244,8 @@ class Verbs:
         end = time.monotonic() + fields.field("timeout", life.patience, timeout)
         while True:
             seconds = math.ceil(min(max(end - time.monotonic(), 0), LONGEST_POLL))
-            path = _path("workloads/{}", name)
-            found = yield from _fetch(
+            path = api_path("workloads/{}", name)
+            found = yield from fetch(
                 Placement, "GET", path, **query, wait=seconds, holds_for=seconds
             )
             if not is_waiting_until(found, until) or time.monotonic() >= end:
@@ -298,21 +256,21 @@ class Verbs:
     @verb
     def put_node(self, node: Node) -> Steps[NodeInfo]:
         """Unless the node has `heartbeat=False`, the server expects heartbeats of it."""
-        return _fetch(NodeInfo, "PUT", _path("nodes/{}", node.name), node)
+        return fetch(NodeInfo, "PUT", api_path("nodes/{}", node.name), node)
 
     @verb
     def update_node(self, name: str, /, **changes: Any) -> Steps[NodeInfo]:
-        return _fetch(NodeInfo, "PATCH", _path("nodes/{}", name), changes)
+        return fetch(NodeInfo, "PATCH", api_path("nodes/{}", name), changes)
 
     @verb
     def join(self, node: Node, credential: str) -> Steps[NodeInfo]:
         """With a join token, add a node and make `credential`, a new secret of its own, its token."""
         body = {"node": node, "credential_sha256": digest(credential)}
-        return _fetch(NodeInfo, "POST", _path("nodes/{}/join", node.name), body)
+        return fetch(NodeInfo, "POST", api_path("nodes/{}/join", node.name), body)
 
     @verb
     def remove_node(self, name: str, *, force: bool = False) -> Steps[None]:
-        return _send_only("DELETE", _path("nodes/{}", name), force=force)
+        return send("DELETE", api_path("nodes/{}", name), force=force)
 
     @verb
     def report(
@@ -327,7 +285,7 @@ class Verbs:
     ) -> Steps[NodeInfo]:
         body = {"status": status, "missed_beats": missed_beats, "used": used, "cached": cached}
         body |= _if_used(used_gpus=used_gpus)
-        return _fetch(NodeInfo, "POST", _path("nodes/{}/report", name), body)
+        return fetch(NodeInfo, "POST", api_path("nodes/{}/report", name), body)
 
     @verb
     def heartbeat(
@@ -356,17 +314,17 @@ class Verbs:
             "seen": seen,
             **_if_used(used_gpus=used_gpus, unready=unready, exits=exits, gpus=gpus),
         }
-        return _fetch(Assignments, "POST", _path("nodes/{}/heartbeat", name), body)
+        return fetch(Assignments, "POST", api_path("nodes/{}/heartbeat", name), body)
 
     @verb
     def assignments(
         self, name: str, *, after: int | None = None, wait: int = 0
     ) -> Steps[Assignments]:
         """What belongs on a node. With `wait`, block that long or until it changes after `after`."""
-        return _fetch(
+        return fetch(
             Assignments,
             "GET",
-            _path("nodes/{}/assignments", name),
+            api_path("nodes/{}/assignments", name),
             after=after,
             wait=wait,
             holds_for=wait,
@@ -375,11 +333,11 @@ class Verbs:
     @verb
     def fence(self, name: str) -> Steps[NodeInfo]:
         """It is recorded with the name of this client's token."""
-        return _fetch(NodeInfo, "POST", _path("nodes/{}/fence", name))
+        return fetch(NodeInfo, "POST", api_path("nodes/{}/fence", name))
 
     @verb
     def release_brake(self, *, tenant: str | None = None) -> Steps[None]:
-        return _send_only("DELETE", _path("brake"), tenant=tenant)
+        return send("DELETE", api_path("brake"), tenant=tenant)
 
     # Drains
 
@@ -397,7 +355,7 @@ class Verbs:
     ) -> Steps[DrainStatus]:
         devices = fields.optional("gpus", gpu_indexes, gpus)
         body = {"reason": reason, "deadline": deadline} | _if_used(evict=evict, at=at, gpus=devices)
-        return _fetch(DrainStatus, "PUT", _path("nodes/{}/holds/{}", name, owner), body)
+        return fetch(DrainStatus, "PUT", api_path("nodes/{}/holds/{}", name, owner), body)
 
     @verb
     def undrain(
@@ -410,21 +368,26 @@ class Verbs:
     ) -> Steps[DrainStatus]:
         """With no `owner`, lift the hold that `drain` gives this caller: `admin`, or `TENANT.admin`."""
         if owner is None:
-            tenant = (yield from _fetch(Token, "GET", _path("whoami"))).tenant
+            tenant = (yield from fetch(Token, "GET", api_path("whoami"))).tenant
             owner = f"{tenant}.admin" if tenant else "admin"
-        path = _path("nodes/{}/holds/{}", name, owner)
-        return (yield from _fetch(DrainStatus, "DELETE", path, force=force, gpus=_gpus_text(gpus)))
+        path = api_path("nodes/{}/holds/{}", name, owner)
+        return (yield from fetch(DrainStatus, "DELETE", path, force=force, gpus=_gpus_text(gpus)))
 
     @verb
     def drain_status(self, name: str, *, gpus: Sequence[int] | None = None) -> Steps[DrainStatus]:
-        return _fetch(DrainStatus, "GET", _path("nodes/{}/drain", name), gpus=_gpus_text(gpus))
+        return fetch(DrainStatus, "GET", api_path("nodes/{}/drain", name), gpus=_gpus_text(gpus))
 
     @verb
     def pick(
         self, count: int, *, selector: SelectorLike | None = None, tenant: str | None = None
     ) -> Steps[list[str]]:
-        return _items(
-            Items[str], "GET", _path("pick"), count=count, selector=_text(selector), tenant=tenant
+        return fetch_items(
+            Items[str],
+            "GET",
+            api_path("pick"),
+            count=count,
+            selector=_text(selector),
+            tenant=tenant,
         )
 
     @verb
@@ -442,11 +405,11 @@ class Verbs:
     ) -> Steps[Rollout]:
         body = {"nodes": nodes, "reason": reason, "max_unavailable": max_unavailable}
         body |= _if_used(max_per=max_per, idle_first=idle_first, deadline=deadline, evict=evict)
-        return _fetch(Rollout, "PUT", _path("rollouts/{}", owner), body)
+        return fetch(Rollout, "PUT", api_path("rollouts/{}", owner), body)
 
     @verb
     def cancel_rollout(self, owner: str) -> Steps[Rollout]:
-        return _fetch(Rollout, "DELETE", _path("rollouts/{}", owner))
+        return fetch(Rollout, "DELETE", api_path("rollouts/{}", owner))
 
     # Services and gateways
 
@@ -455,12 +418,12 @@ class Verbs:
         self, name: str, *, tenant: str | None = None, after: int | None = None, wait: int = 0
     ) -> Steps[Service]:
         """With `wait`, block that long or until its workers change after `after`."""
-        path = _path("services/{}", name)
-        return _fetch(Service, "GET", path, tenant=tenant, after=after, wait=wait, holds_for=wait)
+        path = api_path("services/{}", name)
+        return fetch(Service, "GET", path, tenant=tenant, after=after, wait=wait, holds_for=wait)
 
     @verb
     def services(self, *, tenant: str | None = None) -> Steps[list[Service]]:
-        return _all_pages(Page[Service], _path("services"), tenant=tenant)
+        return fetch_pages(Page[Service], api_path("services"), tenant=tenant)
 
     @verb
     def gateway_heartbeat(
@@ -476,24 +439,24 @@ class Verbs:
     ) -> Steps[Service]:
         body = {"service": service, "traffic": traffic, "seen": seen, "instance": instance}
         body |= _if_used(queued=queued)
-        return _fetch(Service, "PUT", _path("gateways/{}", name), body, tenant=tenant)
+        return fetch(Service, "PUT", api_path("gateways/{}", name), body, tenant=tenant)
 
     @verb
     def sign_off_gateway(
         self, name: str, *, tenant: str | None = None, instance: str = ""
     ) -> Steps[None]:
-        return _send_only(
-            "DELETE", _path("gateways/{}", name), tenant=tenant, instance=instance or None
+        return send(
+            "DELETE", api_path("gateways/{}", name), tenant=tenant, instance=instance or None
         )
 
     @verb
     def fence_gateway(self, name: str, *, tenant: str | None = None) -> Steps[Gateway]:
         """It is recorded with the name of this client's token."""
-        return _fetch(Gateway, "POST", _path("gateways/{}/fence", name), tenant=tenant)
+        return fetch(Gateway, "POST", api_path("gateways/{}/fence", name), tenant=tenant)
 
     @verb
     def gateways(self, *, tenant: str | None = None) -> Steps[list[GatewayState]]:
-        return _all_pages(Page[GatewayState], _path("gateways"), tenant=tenant)
+        return fetch_pages(Page[GatewayState], api_path("gateways"), tenant=tenant)
 
     # Tenants and tokens
 
@@ -524,7 +487,7 @@ class Verbs:
             "node_quotas": node_quotas,
         }
         body = {key: value for key, value in given.items() if value is not UNSET}
-        return _fetch(Tenant, "PUT", _path("tenants/{}", name), body)
+        return fetch(Tenant, "PUT", api_path("tenants/{}", name), body)
 
     @verb
     def create_token(
@@ -532,34 +495,34 @@ class Verbs:
     ) -> Steps[Token]:
         """The one call that is not tried again once sent: its secret is stored nowhere to be repeated."""
         body = {"role": role, "name": name, "tenant": tenant, "ttl": ttl}
-        return _fetch(Token, "POST", _path("tokens"), body, repeatable=False)
+        return fetch(Token, "POST", api_path("tokens"), body, repeatable=False)
 
     @verb
     def revoke_token(self, id: str) -> Steps[Token]:
-        return _fetch(Token, "DELETE", _path("tokens/{}", id))
+        return fetch(Token, "DELETE", api_path("tokens/{}", id))
 
     @verb
-    def whoami(
-        self,
-    ) -> Steps[Token]:
-        return _fetch(Token, "GET", _path("whoami"))
+    def whoami(self) -> Steps[Token]:
+        return fetch(Token, "GET", api_path("whoami"))
 
     # Looking
 
     @verb
     def node(self, name: str) -> Steps[NodeInfo]:
-        return _fetch(NodeInfo, "GET", _path("nodes/{}", name))
+        return fetch(NodeInfo, "GET", api_path("nodes/{}", name))
 
     @verb
     def nodes(
         self, *, selector: SelectorLike | None = None, tenant: str | None = None
     ) -> Steps[list[NodeInfo]]:
         """By name."""
-        return _all_pages(Page[NodeInfo], _path("nodes"), selector=_text(selector), tenant=tenant)
+        return fetch_pages(
+            Page[NodeInfo], api_path("nodes"), selector=_text(selector), tenant=tenant
+        )
 
     @verb
     def placement(self, name: str, *, tenant: str | None = None) -> Steps[Placement]:
-        return _fetch(Placement, "GET", _path("workloads/{}", name), tenant=tenant)
+        return fetch(Placement, "GET", api_path("workloads/{}", name), tenant=tenant)
 
     @verb
     def placements(
@@ -572,86 +535,75 @@ class Verbs:
         ended: bool = False,
     ) -> Steps[list[Placement]]:
         query = {"tenant": tenant, "node": node, "state": state, "labels": _text(labels)}
-        return _all_pages(Page[Placement], _path("workloads"), **query, **_if_used(ended=ended))
+        return fetch_pages(Page[Placement], api_path("workloads"), **query, **_if_used(ended=ended))
 
     @verb
     def gang(self, name: str, *, tenant: str | None = None) -> Steps[GangState]:
-        return _fetch(GangState, "GET", _path("gangs/{}", name), tenant=tenant)
+        return fetch(GangState, "GET", api_path("gangs/{}", name), tenant=tenant)
 
     @verb
     def gangs(self, *, tenant: str | None = None) -> Steps[list[GangState]]:
         """By tenant and name."""
-        return _all_pages(Page[GangState], _path("gangs"), tenant=tenant)
+        return fetch_pages(Page[GangState], api_path("gangs"), tenant=tenant)
 
     @verb
     def waiting(
         self, name: str | None = None, *, tenant: str | None = None, limit: int = 1_000
     ) -> Steps[list[Waiting]]:
-        path = _path("waiting")
-        return _items(Items[Waiting], "GET", path, name=name, tenant=tenant, limit=limit)
+        path = api_path("waiting")
+        return fetch_items(Items[Waiting], "GET", path, name=name, tenant=tenant, limit=limit)
 
     @verb
     def shares(self, *, tenant: str | None = None) -> Steps[list[TenantShare]]:
-        return _items(Items[TenantShare], "GET", _path("shares"), tenant=tenant)
+        return fetch_items(Items[TenantShare], "GET", api_path("shares"), tenant=tenant)
 
     @verb
-    def tenants(
-        self,
-    ) -> Steps[list[Tenant]]:
-        return _all_pages(Page[Tenant], _path("tenants"))
+    def tenants(self) -> Steps[list[Tenant]]:
+        return fetch_pages(Page[Tenant], api_path("tenants"))
 
     @verb
-    def tokens(
-        self,
-    ) -> Steps[list[Token]]:
-        return _all_pages(Page[Token], _path("tokens"))
+    def tokens(self) -> Steps[list[Token]]:
+        return fetch_pages(Page[Token], api_path("tokens"))
 
     @verb
-    def rollouts(
-        self,
-    ) -> Steps[list[Rollout]]:
-        return _all_pages(Page[Rollout], _path("rollouts"))
+    def rollouts(self) -> Steps[list[Rollout]]:
+        return fetch_pages(Page[Rollout], api_path("rollouts"))
 
     @verb
     def queue(self, *, tenant: str | None = None) -> Steps[list[Demand]]:
-        return _items(Items[Demand], "GET", _path("queue"), tenant=tenant)
+        return fetch_items(Items[Demand], "GET", api_path("queue"), tenant=tenant)
 
     @verb
     def summary(self, *, tenant: str | None = None) -> Steps[Summary]:
-        return _fetch(Summary, "GET", _path("summary"), tenant=tenant)
+        return fetch(Summary, "GET", api_path("summary"), tenant=tenant)
 
     @verb
-    def snapshot(
-        self,
-    ) -> Steps["Fleet"]:
+    def snapshot(self) -> Steps["Fleet"]:
         """A copy of the server's fleet without its queue, to try things on. Its clock stands still."""
         from moorage.fleet import copying
 
-        got = yield from _fetch(Snapshot, "GET", _path("snapshot"))
+        got = yield from fetch(Snapshot, "GET", api_path("snapshot"))
         values: list[Value] = [*got.tenants, *got.nodes, *got.workloads]
         return copying.fleet_of(values, got.last_change, got.settings)
 
     @verb
-    def last_change(
-        self,
-    ) -> Steps[int]:
-        return (yield from _fetch(Page[Tenant], "GET", _path("tenants"), limit=1)).last_change
+    def last_change(self) -> Steps[int]:
+        return (yield from fetch(Page[Tenant], "GET", api_path("tenants"), limit=1)).last_change
 
     @verb
     def changes(self, after: int = 0) -> Steps[list[Change]]:
         reader = EventReader(after, None, follow=False)
-        lines = (yield reader.request()).decode().split("\n")
-        return [change for line in lines if (change := reader.feed(line))]
+        return [event.change() for event in reader.events((yield reader.request()))]
 
     # The server
 
     @verb
     def settings(self) -> Steps[dict[str, Any]]:
         """The fleet's, as `Fleet` takes them."""
-        return (yield from _fetch(FleetSettings, "GET", _path("settings"))).settings
+        return (yield from fetch(FleetSettings, "GET", api_path("settings"))).settings
 
     @verb
     def update_settings(self, /, **changes: Any) -> Steps[dict[str, Any]]:
         """Change some for every server. None sets one back to its default."""
         body = FleetSettings(changes)
-        return (yield from _fetch(FleetSettings, "PATCH", _path("settings"), body)).settings
+        return (yield from fetch(FleetSettings, "PATCH", api_path("settings"), body)).settings
