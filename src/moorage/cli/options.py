@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,6 +40,11 @@ def pairs(option: str, texts: list[str] | None) -> dict[str, str]:
             raise InvalidInput(f"expected KEY=VALUE, each key once, not {shown}", (option,))
         found[key] = value
     return found
+
+
+def names(given: Iterable[str] | None) -> list[str]:
+    """Of an option that may be repeated, or given several names with commas."""
+    return [name.strip() for text in given or () for name in text.split(",")]
 
 
 def profile(name: str | None) -> str | None:

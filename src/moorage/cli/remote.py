@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from typer import Option
@@ -24,10 +24,10 @@ Timeout = Annotated[
 ]
 
 
-def client() -> "Client":
+def client(**options: Any) -> "Client":
     from moorage.client import Client
 
-    return Client(retry_for=RETRY_SECONDS)
+    return Client(retry_for=RETRY_SECONDS, **options)
 
 
 def split_name(given: str, tenant: str | None) -> tuple[str, str | None]:

@@ -3,7 +3,7 @@
 import csv
 import sys
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,19 +12,10 @@ from moorage.model.errors import InvalidInput
 from moorage.model.quantities import STANDARD
 from moorage.model.usage import HistoryEntry, Usage
 
-if TYPE_CHECKING:
-    from moorage.client import Client
-
 REPORT_SECONDS = 120  # the server reads every live workload for one
 
 # A spreadsheet runs a cell that starts with one of these, also in their full-width forms.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-
-
-def _client() -> "Client":
-    from moorage.client import Client
-
-    return Client(timeout=REPORT_SECONDS, retry_for=remote.RETRY_SECONDS)
 
 
 def usage(
@@ -44,7 +35,7 @@ def usage(
     """Show resource-hours, including those of what still runs."""
     if as_csv and as_json:
         raise InvalidInput("give --csv or --json, not both")
-    with _client() as client:
+    with remote.client(timeout=REPORT_SECONDS) as client:
         report = client.usage(by=by, since=since, until=until, tenant=tenant)
     if as_json:
         remote.print_json(report)
@@ -115,7 +106,7 @@ def history(
     """Show what happened to workloads, why, and who asked for it."""
     if name is not None:
         name, tenant = remote.split_name(name, tenant)
-    with _client() as client:
+    with remote.client(timeout=REPORT_SECONDS) as client:
         found = client.history(
             name, tenant=tenant, node=node, limit=None if everything else limit + 1
         )
@@ -128,7 +119,7 @@ def history(
         display.say("... there are older steps; --all prints them", "dim")
     rows = [
         [
-            f"{datetime.fromtimestamp(entry.at):%m-%d %H:%M:%S}",
+            display.log_time(entry.at),
             display.full_name(entry.tenant, entry.workload),
             _step_text(entry),
             entry.node or "",

@@ -65,10 +65,8 @@ def drain(
     as_json: options.AsJson = False,
 ) -> None:
     """Hold nodes, or single GPUs. With --wait, exit 0 only once all are drained."""
-    seconds, max_wait = (
-        optional("--deadline", life.duration, deadline),
-        waiting.seconds(wait, timeout),
-    )
+    seconds = optional("--deadline", life.duration, deadline)
+    max_wait = waiting.seconds(wait, timeout)
     # A duration, so that it is the server's clock that counts.
     hold = options.given(
         deadline=seconds and f"{seconds:f}s",

@@ -62,7 +62,7 @@ class Import:
             "hold": len(self._holds),
             "workload": len(self._placements),
         }
-        return ", ".join(f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n)
+        return ", ".join(display.count_text(n, noun) for noun, n in counts.items() if n)
 
     def add_others(self, client: "Client") -> None:
         if gangs := self._fleet.gangs():

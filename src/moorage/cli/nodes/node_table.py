@@ -33,8 +33,7 @@ def print_nodes(nodes: Sequence[NodeState], everything: bool) -> None:
 
 
 def jobs_text(link: Link) -> str:
-    noun = "pod" if link.system == "kubernetes" else "job"
-    return f"{link.jobs:,} {noun}{'s' * (link.jobs != 1)}"
+    return display.count_text(link.jobs or 0, "pod" if link.system == "kubernetes" else "job")
 
 
 def held_gpus_text(node: NodeState) -> str:

@@ -11,6 +11,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 from moorage.cli import display, local, options
+from moorage.cli.display import count_text
 from moorage.fleet.fleet import Fleet
 from moorage.formats.job_logs.log import Causes, JobLog, LoggedJob
 from moorage.formats.job_logs.reading import read_job_log
@@ -65,7 +66,9 @@ def jobs(
     everything: options.AllRows = False,
 ) -> None:
     """Replay a job log on a fleet, and compare the waits under each order of the queue."""
-    orders = [fields.field("--order", fields.choice, n, ORDERS, "order") for n in _names(order)]
+    orders = [
+        fields.field("--order", fields.choice, n, ORDERS, "order") for n in options.names(order)
+    ]
     tenant_by = fields.optional("--tenant-by", fields.choice, tenant_by, TENANT_BY, "field")
     settings: dict[str, Any] = {
         "strategy": strategy and local.strategy(strategy),
@@ -80,7 +83,7 @@ def jobs(
         warnings.filterwarnings("ignore", ".*(GPUs are in use|counts? as used)", FileWarning)
         fleet, _ = local.fleet(fleet_path, None, profile)
     log = read_job_log(log_path)
-    chosen = _with_tenants(log.jobs, tenant_by, _names(tenant))[:first]
+    chosen = _with_tenants(log.jobs, tenant_by, options.names(tenant))[:first]
     modelled = [(_modelled(job, preemptible, exact_limits), owner) for job, owner in chosen]
     replay = JobReplay(fleet, modelled, **settings)
     if not replay.submissions:
@@ -99,16 +102,12 @@ def jobs(
         return display.print_json(method | causes | {"orders": _runs_json(runs)})
     amount = f"{describe(meter.resource, capacity)} {meter.resource}"
     display.say(
-        f"{_count(len(replay.submissions), 'job')} on {_count(nodes, 'node')} with {amount}"
+        f"{count_text(len(replay.submissions), 'job')} on {count_text(nodes, 'node')} with {amount}"
     )
     if replay.capacity["gpu"] and meter.resource != "gpu":
         display.say("the nodes have GPUs, and no job in the log has one")
     _print_notes(fleet, log, everything)
     return _print_runs(runs, meter.resource, everything)
-
-
-def _names(given: list[str] | None) -> list[str]:
-    return [name.strip() for names in given or () for name in names.split(",")]
 
 
 def _with_tenants(
@@ -165,13 +164,13 @@ def _runs_json(runs: Mapping[str, Breakdown]) -> list[dict[str, object]]:
 
 def _print_notes(fleet: Fleet, log: JobLog, everything: bool) -> None:
     if out := sum(node.status != "ready" or bool(node.holds) for node in fleet.nodes()):
-        display.say(f"counted as in service: {_count(out, 'node')} now down or held")
+        display.say(f"counted as in service: {count_text(out, 'node')} now down or held")
     for verb, causes in (("left out", log.skipped), ("kept", log.adjusted)):
         commonest = sorted(causes.items(), key=lambda pair: -len(pair[1]))
         shown = commonest if everything else commonest[:MOST_CAUSES]
         for cause, ids in shown:
             named = ", ".join(ids[:MOST_NAMED]) + (", ..." if len(ids) > MOST_NAMED else "")
-            display.say(f"{verb}: {_count(len(ids), 'job')} {cause}: {named}")
+            display.say(f"{verb}: {count_text(len(ids), 'job')} {cause}: {named}")
         if more := sum(len(ids) for _, ids in commonest[len(shown) :]):
             display.say(f"{verb}: {more:,} more; --all says why")
 
@@ -204,10 +203,6 @@ def _print_runs(runs: Mapping[str, Breakdown], resource: str, everything: bool) 
     tenants = sorted(fullest.tenants, key=lambda name: -fullest.tenants[name].use)
     print_groups("tenant", {name: run.tenants for name, run in runs.items()}, tenants)
     print_groups(resource, {name: run.sizes for name, run in runs.items()}, list(fullest.sizes))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _time(seconds: float) -> str:

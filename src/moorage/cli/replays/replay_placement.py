@@ -59,8 +59,7 @@ def placement(
         raise InvalidInput("--by-time shuffles nothing, so it takes neither --inflate nor --seeds")
     if plot is not None:
         plotting.check(plot)
-    names = [name.strip() for given in strategy or BUILT_IN for name in given.split(",")]
-    strategies = {name: local.strategy(name) for name in names}
+    strategies = {name: local.strategy(name) for name in options.names(strategy or BUILT_IN)}
     load = None if by_time else inflate or DEFAULT_LOAD
     resource = fields.optional("--resource", fields.name, resource)
     fleet = FleetFile(fleet_path)

@@ -64,7 +64,7 @@ def routing(
             raise InvalidInput("must be fewer than --workers", (flag,))
     if plot is not None:
         plotting.check(plot)
-    names = (name for given in policy or COMPARED for name in given.split(","))
+    names = options.names(policy or COMPARED)
     policies = [fields.field("--policy", fields.choice, name, POLICIES, "policy") for name in names]
     model = Model(
         workers=workers,

@@ -229,10 +229,8 @@ def wait_until_placed(
     as_json: options.AsJson = False,
 ) -> None:
     """Block until a workload or gang has its nodes, runs, or has ended. Exit 0 only if it did."""
-    max_wait, goal = (
-        waiting.seconds(True, timeout),
-        field("--until", choice, until, get_args(Until), "state"),
-    )
+    max_wait = waiting.seconds(True, timeout)
+    goal = field("--until", choice, until, get_args(Until), "state")
     name, tenant = remote.split_name(name, tenant)
     with ended.client_for(name, tenant) as client:
         if gang := gangs.find(client, name, tenant):
