@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from moorage.formats import entries
+from moorage.formats import entries, wire
 from moorage.formats.text.disk import PathLike
 from moorage.formats.text.document import Document
 from moorage.model import fields, limits
-from moorage.model import tenant as tenants
 from moorage.model.deployments import Deployment
 from moorage.model.errors import InvalidInput
 from moorage.model.node import Node
-from moorage.model.tenant import Tenant
 
 _SECTIONS = ("deployments", "nodes", "tenants")
 
@@ -31,7 +29,7 @@ class AppliedFile:
             listed = entries.entries(self._document, "nodes", Node, (), limits.NODES)
             self.sections["nodes"] = [node for entry in listed for node in entry.copies()]
             self._entry_of_node = [entry.index for entry in listed for _ in range(entry.count)]
-        for name, read in (("tenants", _tenant), ("deployments", _deployment)):
+        for name, read in (("tenants", wire.tenant_from), ("deployments", _deployment)):
             if name in data:
                 with self._document.blame(name):
                     if not isinstance(data[name], list):
@@ -52,10 +50,6 @@ class AppliedFile:
 def read_applied(path: PathLike) -> dict[str, Any]:
     """A file's nodes, tenants and deployments, for `fleet.apply(**read_applied(path))`."""
     return AppliedFile(path).sections
-
-
-def _tenant(item: object) -> Tenant:
-    return tenants.parse(**fields.record(item, Tenant.__struct_fields__, ["name"]))
 
 
 def _deployment(item: object) -> Deployment:

@@ -10,6 +10,7 @@ from moorage.fleet.fleet import Fleet, cycle_of, state_of
 from moorage.fleet.state import FleetState, key_from
 from moorage.fleet.tenants import settings as tenant_settings
 from moorage.fleet.workloads import lifecycle
+from moorage.formats import wire
 from moorage.formats.entries import Entry
 from moorage.formats.text.document import Document
 from moorage.model import drains, fields, life, limits
@@ -38,7 +39,7 @@ def add_tenants(fleet: Fleet, document: Document) -> None:
     state, by_name = state_of(fleet), dict[str, Tenant]()
 
     def read(item: object) -> Tenant:
-        tenant = tenants.parse(**fields.record(item, Tenant.__struct_fields__, ["name"]))
+        tenant = wire.tenant_from(item)
         if by_name.setdefault(tenant.name, tenant) is not tenant:
             raise InvalidInput(f"{quote(tenant.name)} is given twice; keep one", ("name",))
         return tenant

@@ -12,10 +12,12 @@ import msgspec
 from moorage.fleet import kinds
 from moorage.fleet.changes import Change
 from moorage.model import fields, life
+from moorage.model import tenant as tenants
 from moorage.model.deployments import Deployment
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
 from moorage.model.node import Node
+from moorage.model.tenant import Tenant
 from moorage.model.workload import (
     SECRET,
     BookedWorkload,
@@ -74,6 +76,10 @@ def workload_from(given: dict[str, Any]) -> Workload:
     name = rest.pop("name")
     written = msgspec.json.encode(rest)
     return _example(written).named(name) if len(written) <= 2_048 else Workload(name, **rest)
+
+
+def tenant_from(given: object) -> Tenant:
+    return tenants.parse(**fields.record(given, Tenant.__struct_fields__, ["name"]))
 
 
 def _to_plain(value: object) -> Any:

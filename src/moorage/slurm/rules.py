@@ -6,7 +6,7 @@ marked, and carries what was there before it: `bad disk (FAIL); moorage[cli]: ne
 
 import re
 
-from moorage.formats.slurm.slurm_nodes import SlurmNode
+from moorage.formats.slurm.slurm_nodes import BUSY, SlurmNode
 from moorage.model import fields
 from moorage.model.errors import InvalidInput
 from moorage.slurm.transport import Update
@@ -16,7 +16,6 @@ MOST_REASON = 1_024
 _MARK = re.compile(r"(?:^|; )moorage\[([^\]]*)\]:")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _WAS_FAIL = " (FAIL)"
-_BUSY = {"ALLOCATED", "MIXED", "COMPLETING"}
 _EXPLAINED = {"DRAIN", "DOWN", "FAIL"}
 _REBOOTING = {"REBOOT_REQUESTED", "REBOOT_ISSUED"}
 _FAULTS = {"DOWN", "NOT_RESPONDING", "INVALID_REG", "FUTURE", "ERROR", "UNKNOWN", *_REBOOTING}
@@ -59,7 +58,7 @@ def is_rebooting(node: SlurmNode) -> bool:
 
 
 def is_busy(node: SlurmNode) -> bool:
-    return not _BUSY.isdisjoint(node.states)
+    return not node.states.isdisjoint(BUSY)
 
 
 def is_down_unresponsive(node: SlurmNode) -> bool:

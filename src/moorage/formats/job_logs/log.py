@@ -2,13 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from moorage.formats.text.document import FileError, file_error
 from moorage.model import limits
 from moorage.model.errors import InvalidInput
 
@@ -103,13 +100,3 @@ class JobLog:
 
     def skip(self, id: str, cause: str) -> None:
         self.skipped[cause].append(id)
-
-    @contextmanager
-    def blame(self, line: int | None) -> Iterator[None]:
-        """Give the file and the line for any error."""
-        try:
-            yield
-        except FileError:
-            raise
-        except InvalidInput as error:
-            raise file_error(self.name, line, str(error)) from None

@@ -16,7 +16,7 @@ from moorage.formats.job_logs import values
 from moorage.formats.job_logs.log import Allocation, JobLog
 from moorage.formats.job_logs.sacct_cells import IDS, SIZES, Layout, find_layout
 from moorage.formats.slurm import slurm_gres, slurm_nodes
-from moorage.formats.text.document import file_error, file_warning
+from moorage.formats.text.document import blame_line, file_error, file_warning
 from moorage.model import fields, limits
 from moorage.model.errors import InvalidInput
 from moorage.model.quantities import DEVICE, MIB
@@ -70,14 +70,12 @@ def read_text(log: JobLog, text: str) -> None:
 def _text_records(
     log: JobLog, lines: list[str], layout: Layout, columns: dict[str, int]
 ) -> Iterator[_Record]:
-    id_column, name_column = (
-        columns.get("jobid", columns.get("jobidraw", 0)),
-        columns.get("jobname"),
-    )
+    id_column = columns.get("jobid", columns.get("jobidraw", 0))
+    name_column = columns.get("jobname")
     titles, last_id = layout.titles, None
     limit_column = columns.get("timelimit", columns.get("timelimitraw"))
     for line, content in enumerate(lines, layout.line + 1):
-        with log.blame(line):
+        with blame_line(log.name, line):
             cells = layout.cells(content)
         if not any(cells) or cells == titles or cells[0].startswith("sacct: "):
             continue
@@ -98,7 +96,7 @@ def _text_records(
             id == last_id and limit_column is not None and not cells[limit_column]
         ):
             last_id = id
-            with log.blame(line):
+            with blame_line(log.name, line):
                 yield _from_cells(line, id, cells, titles, columns)
 
 
@@ -229,7 +227,7 @@ def read_json(log: JobLog, text: str) -> None:
         raise file_error(log.name, None, f"is not the whole of sacct --json: {cause}") from None
     if listing.errors:
         file_warning(log.name, None, "Slurm gave errors with this listing, so jobs may be missing")
-    with log.blame(None):
+    with blame_line(log.name, None):
         _add_all(log, (fields.field(f"job {job.job_id}", _from_json, job) for job in listing.jobs))
 
 
@@ -279,7 +277,7 @@ def _add_all(log: JobLog, records: Iterable[_Record]) -> None:
         arrival = max((c.arrival for c in components if c.arrival is not None), default=None)
         time_limit = max(c.time_limit or YEAR for c in components)
         before = len(log.jobs)
-        with log.blame(first.line):
+        with blame_line(log.name, first.line):
             log.add(
                 id,
                 submit=arrival,

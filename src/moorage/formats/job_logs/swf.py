@@ -4,6 +4,7 @@ import re
 
 from moorage.formats.job_logs import values
 from moorage.formats.job_logs.log import Allocation, JobLog
+from moorage.formats.text.document import blame_line
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import field
 
@@ -25,7 +26,7 @@ def is_swf(text: str) -> bool:
 def read(log: JobLog, text: str) -> None:
     for line, content in enumerate(text.split("\n"), 1):
         if cells := content.partition(";")[0].split():
-            with log.blame(line):
+            with blame_line(log.name, line):
                 _add(log, cells)
 
 

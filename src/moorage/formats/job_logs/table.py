@@ -9,7 +9,7 @@ from typing import Any
 
 from moorage.formats.job_logs import values
 from moorage.formats.job_logs.log import Allocation, JobLog
-from moorage.formats.text.document import file_error, file_warning
+from moorage.formats.text.document import blame_line, file_error, file_warning
 from moorage.formats.text.tables import TITLE_ROWS
 from moorage.model import fields, limits, quantities
 from moorage.model.errors import InvalidInput
@@ -42,7 +42,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 def read(log: JobLog, text: str) -> None:
     delimiter, first, titles = _find_headings(log.name, text)
-    with log.blame(first):
+    with blame_line(log.name, first):
         columns = _columns(titles)
     unread = [
         t for i, t in enumerate(titles) if i not in columns.values() and _word(t) not in _UNREAD
@@ -52,7 +52,7 @@ def read(log: JobLog, text: str) -> None:
     width = max(columns.values()) + 1
     for line, row in _rows(log.name, text, delimiter):
         if line > first and row != titles and not row[0].startswith("#"):
-            with log.blame(line):
+            with blame_line(log.name, line):
                 if len(row) < width or any(row[len(titles) :]):
                     raise InvalidInput(f"has {len(row)} cells under {len(titles)} headings")
                 cells = {name: (titles[index], row[index]) for name, index in columns.items()}

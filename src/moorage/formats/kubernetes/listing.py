@@ -72,7 +72,7 @@ class Listing:
         self.referenced: dict[tuple[type, Key], kube.Resource] = {}
         self.group_nodes: dict[groups.GroupKey, str] = {}  # where each has a pod
         self.succeeded: dict[groups.GroupKey, list[kube.Pod]] = {}
-        self.priority_classes: dict[Key, kube.PriorityClass] = {}
+        self.priority_classes: dict[str, kube.PriorityClass] = {}
         self.min_replicas: dict[tuple[str, Key], int] = {}  # by the controller's kind and key
         self.daemon_nodes: dict[Key, set[str]] = {}  # where each DaemonSet has a bound pod
         self.has_other_kinds = False  # than nodes, and pods that count
@@ -102,7 +102,7 @@ class Listing:
         self.has_other_kinds |= kind not in ("Node", "Pod") and "metadata" in item
         types = _TYPES.get(kind, {})
         if (own_type := types.get(group) if version else next(iter(types.values()), None)) is None:
-            if validation.has_pod_template(item) or validation.has_containers(item):
+            if validation.makes_pods(item):
                 self.has_uncounted_pods = True
                 cause = "is of an unknown kind or apiVersion, so its pods are not counted"
                 self._warn_of_manifest(line, item, cause)
@@ -162,7 +162,7 @@ class Listing:
                 target = item.spec.scale_target_ref
                 self.min_replicas[target.kind, (namespace, target.name)] = item.spec.min_replicas
             case kube.PriorityClass():
-                self.priority_classes["default", key[1]] = item
+                self.priority_classes[key[1]] = item
             case _:
                 if isinstance(item, kube.Namespace):
                     item.metadata.labels[_NAMESPACE_NAME] = key[1]
@@ -248,7 +248,7 @@ class Listing:
         """The nodes and the bound pods, each with the fields that a fleet file would add to it."""
         translator, nodes, workloads = self._own_translator[0], {}, []
         has_exclusive_claims = any(
-            isinstance(claim, storage.VolumeClaim) and "ReadWriteOncePod" in claim.spec.access_modes
+            isinstance(claim, storage.VolumeClaim) and claim.is_for_one_pod
             for claim in self.referenced.values()
         )
         for name, node in self.nodes.items():

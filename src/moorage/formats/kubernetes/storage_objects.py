@@ -45,6 +45,10 @@ class VolumeClaim(Resource):
     status: Phase = field(default_factory=Phase)
 
     @property
+    def is_for_one_pod(self) -> bool:
+        return "ReadWriteOncePod" in self.spec.access_modes
+
+    @property
     def is_bound(self) -> bool:
         is_complete = "pv.kubernetes.io/bind-completed" in self.metadata.annotations
         return bool(self.spec.volume_name) and (is_complete or self.status.phase == "Bound")

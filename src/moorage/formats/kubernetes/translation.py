@@ -250,7 +250,7 @@ class Translator:
 
     def _is_for_one_pod(self, namespace: str, name: str) -> bool:
         claim = self.references.get(storage.VolumeClaim, name, namespace)
-        return claim is not None and "ReadWriteOncePod" in claim.spec.access_modes
+        return claim is not None and claim.is_for_one_pod
 
     def _volume_needs(self, pod: kube.Pod) -> Iterator[VolumeNeeds]:
         if any(volume.is_inline_disk for volume in pod.spec.volumes):

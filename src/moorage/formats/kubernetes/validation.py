@@ -55,12 +55,10 @@ def misplaced_resources(item: dict[str, Any]) -> Iterator[str]:
             yield from (f"resources.{key}" for key in inner if key not in _RESOURCES_FIELDS)
 
 
-def has_pod_template(item: dict[str, Any]) -> bool:
-    return "containers" in _mapping(_mapping(_mapping(item, "spec"), "template"), "spec")
-
-
-def has_containers(item: dict[str, Any]) -> bool:
-    return "containers" in _mapping(item, "spec")
+def makes_pods(item: dict[str, Any]) -> bool:
+    """It has containers, in its own spec or in that of a pod template."""
+    spec = _mapping(item, "spec")
+    return "containers" in spec or "containers" in _mapping(_mapping(spec, "template"), "spec")
 
 
 def _mapping(outer: dict[str, Any], key: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from msgspec import structs
@@ -11,7 +10,7 @@ from msgspec import structs
 from moorage.formats.slurm import hostlists, slurm_gres
 from moorage.formats.slurm.slurm_nodes import SlurmNode
 from moorage.formats.text import disk
-from moorage.formats.text.document import FileError, file_error, file_warning
+from moorage.formats.text.document import blame_line, file_error, file_warning
 from moorage.model import fields, limits
 from moorage.model.errors import InvalidInput
 from moorage.model.fields import quote
@@ -67,7 +66,7 @@ def read(name: str, text: str) -> list[tuple[Line, SlurmNode]]:
     declared: dict[str, Line] = {}
     for line in lines:
         if line.kind == "nodename":
-            with _blame(line.file, line.number):
+            with blame_line(line.file, line.number):
                 for node in _nodes(line, room=limits.NODES - len(nodes)):
                     if node.name in nodes:
                         raise InvalidInput(f"{quote(node.name)} is declared twice; keep one")
@@ -77,19 +76,9 @@ def read(name: str, text: str) -> list[tuple[Line, SlurmNode]]:
 
     node_sets: dict[str, list[str]] = {}
     for line in sorted(lines, key=lambda line: line.kind != "nodeset"):
-        with _blame(line.file, line.number):
+        with blame_line(line.file, line.number):
             _apply(line, nodes, node_sets)
     return [(declared[name], node) for name, node in nodes.items()]
-
-
-@contextmanager
-def _blame(name: str, number: int) -> Iterator[None]:
-    try:
-        yield
-    except FileError:
-        raise
-    except InvalidInput as error:
-        raise file_error(name, number, str(error)) from None
 
 
 class _Includes:
@@ -100,7 +89,7 @@ class _Includes:
 
     def lines(self, name: str, text: str) -> Iterator[Line]:
         for number, content in _joined(text):
-            with _blame(name, number):
+            with blame_line(name, number):
                 if include := _INCLUDE.fullmatch(content):
                     yield from self._included(include[1].strip('"'))
                 elif _READ.match(content):

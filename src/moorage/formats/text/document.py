@@ -17,6 +17,17 @@ def file_error(name: str, line: int | None, cause: str) -> FileError:
     return FileError(f"{name}, line {line}: {cause}" if line else f"{name}: {cause}")
 
 
+@contextmanager
+def blame_line(name: str, line: int | None) -> Iterator[None]:
+    """Give the file and the line for any error that has none yet."""
+    try:
+        yield
+    except FileError:
+        raise
+    except InvalidInput as error:
+        raise file_error(name, line, str(error)) from None
+
+
 class FileWarning(UserWarning):
     """Part of a file was not understood. The message names the place, and what was done about it."""
 
