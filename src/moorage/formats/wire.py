@@ -127,18 +127,18 @@ def decode_whole(text: str, kind: type[T]) -> T:
 
 @lru_cache(maxsize=128)
 def _strict_decoders(kind: Any) -> tuple[msgspec.json.Decoder[Any], msgspec.json.Decoder[Any]]:
-    return msgspec.json.Decoder(_closed(kind)), msgspec.json.Decoder(kind, dec_hook=from_plain)
+    return msgspec.json.Decoder(_strict_type(kind)), msgspec.json.Decoder(kind, dec_hook=from_plain)
 
 
-def _closed(kind: Any) -> Any:
+def _strict_type(kind: Any) -> Any:
     """The same type, with each struct in it replaced by one that forbids unknown fields."""
     if kind in FIELDS:  # `from_plain` checks these
         return Any
     if parts := get_args(kind):
         generic: Any = Union if isinstance(kind, UnionType) else get_origin(kind)
-        return generic[tuple(map(_closed, parts))]
+        return generic[tuple(map(_strict_type, parts))]
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
-        known = [(f.encode_name, _closed(f.type), None) for f in msgspec.structs.fields(kind)]
+        known = [(f.encode_name, _strict_type(f.type), None) for f in msgspec.structs.fields(kind)]
         array_like = kind.__struct_config__.array_like
         return msgspec.defstruct(
             kind.__name__, known, forbid_unknown_fields=True, array_like=array_like
@@ -163,7 +163,7 @@ def _hidden(value: Any, key: str) -> Any:
     return value if key == "node_quotas" else {k: _hidden(item, k) for k, item in value.items()}
 
 
-def no_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         raise InvalidInput("a field is given twice; keep one")
@@ -175,7 +175,7 @@ def _finite(text: str) -> float | str:
     return number if math.isfinite(number := float(text)) else text
 
 
-_STRICT = json.JSONDecoder(object_pairs_hook=no_twins, parse_constant=str, parse_float=_finite)
+_STRICT = json.JSONDecoder(object_pairs_hook=unique_keys, parse_constant=str, parse_float=_finite)
 
 
 def parse_body(raw: bytes) -> Any:

@@ -66,13 +66,13 @@ class WorkloadsFile:
                     gangs[gang].workloads.extend(entry.copies())
                     members.setdefault(gangs[gang].index, []).append(entry)
         return [
-            replace(job, gang=self._lasting(job, members[job.index]))
+            replace(job, gang=self._as_gang(job, members[job.index]))
             if job.index in members
             else job
             for job in jobs
         ]
 
-    def _lasting(self, job: Job, members: list[Entry[Workload]]) -> Gang | None:
+    def _as_gang(self, job: Job, members: list[Entry[Workload]]) -> Gang | None:
         """A `Gang` is made only where it is needed, since its members must agree in more."""
         given: dict[str, Any] = {}
         for entry in members:

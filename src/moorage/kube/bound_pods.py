@@ -72,7 +72,7 @@ class BoundPods:
         self, pod: kube.Pod, node: str, life: Life, *, is_leaving: bool, is_first_seen: bool
     ) -> None:
         translator, uid = self._translator, pod.metadata.uid
-        workload = translator.living(translator.bound(uid, Footprint.of(pod), uid), pod, life)
+        workload = translator.with_life(translator.bound(uid, Footprint.of(pod), uid), pod, life)
         started = (
             kube.seconds(pod.status.start_time) if life.time_limit and not is_leaving else None
         )

@@ -56,7 +56,7 @@ class Submitter:
     def _workload(self, name: str, pod: kube.Pod, like: kube.Pod) -> Workload:
         translator, life = self._cache.translator, self._cache.life_of(like)
         workload = translator.pending(name, pod, Footprint.of(pod))
-        return translator.living(workload, like, structs.replace(life, wait=True))
+        return translator.with_life(workload, like, structs.replace(life, wait=True))
 
     def _block(self, pod: kube.Pod, cause: object) -> None:
         self._placements.release(pod.metadata.uid)

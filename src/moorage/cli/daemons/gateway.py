@@ -201,7 +201,7 @@ def fence(
     tenant: remote.TenantName = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Give your word that a silent gateway is really off, so that drains stop waiting for it."""
+    """Confirm that a silent gateway is really off, so that drains stop waiting for it."""
     name, tenant = remote.split_name(name, tenant)
     with remote.client() as client:
         fenced = client.fence_gateway(name, tenant=tenant)

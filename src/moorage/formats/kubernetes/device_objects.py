@@ -43,7 +43,7 @@ class DeviceCapacity(Object):
     request_policy: RequestPolicy = field(default_factory=RequestPolicy)
 
 
-class Placed(Object, kw_only=True):
+class NodeSelection(Object, kw_only=True):
     """Where a slice's devices can be used, or one device's."""
 
     node_name: str = ""
@@ -51,7 +51,7 @@ class Placed(Object, kw_only=True):
     all_nodes: bool = False
 
 
-class Device(Placed):
+class Device(NodeSelection):
     name: str
     attributes: dict[str, Attribute] = field(default_factory=dict)
     capacity: dict[str, DeviceCapacity] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Pool(Object):
     resource_slice_count: int = 1
 
 
-class SliceSpec(Placed):
+class SliceSpec(NodeSelection):
     driver: str
     pool: Pool
     per_device_node_selection: bool = False
@@ -109,7 +109,7 @@ class CapacityRequests(Object):
     requests: dict[str, str] = field(default_factory=dict)
 
 
-class Wanted(Object):
+class ExactRequest(Object):
     """A request's `exactly`, or one of its `firstAvailable`."""
 
     device_class_name: str
@@ -124,11 +124,11 @@ class Wanted(Object):
 
 class DeviceRequest(Object):
     name: str
-    exactly: Wanted | None = None
-    first_available: list[Wanted] = field(default_factory=list)
+    exactly: ExactRequest | None = None
+    first_available: list[ExactRequest] = field(default_factory=list)
 
     @property
-    def options(self) -> dict[str, Wanted]:
+    def options(self) -> dict[str, ExactRequest]:
         """By the names that an allocation has for them."""
         if self.exactly:
             return {self.name: self.exactly}
@@ -147,7 +147,7 @@ class DeviceClaim(Object):
     config: list[Config] = field(default_factory=list)
 
     @property
-    def options(self) -> dict[str, Wanted]:
+    def options(self) -> dict[str, ExactRequest]:
         return {name: own for request in self.requests for name, own in request.options.items()}
 
 

@@ -41,7 +41,7 @@ class Device(Item, frozen=True, eq=False, kw_only=True):
 
     id: tuple[str, str, str]
     described: dra.Device
-    placed: dra.Placed
+    node_selection: dra.NodeSelection
     taints: tuple[Taint, ...]
     is_pool_whole: bool
     verdicts: dict[str, bool] = field(default_factory=dict)  # by selector
@@ -205,7 +205,7 @@ class Devices:
                 gpu=next(indexes) if has_gpus else None,
                 unusable=_why_unusable(own),
                 described=own,
-                placed=own if spec.per_device_node_selection else spec,
+                node_selection=own if spec.per_device_node_selection else spec,
                 taints=_taints(own),
                 is_pool_whole=is_whole,
             )
@@ -213,12 +213,12 @@ class Devices:
                 self.gpus[spec.node_name] += 1
             yield device
 
-    def _reach(self, placed: dra.Placed) -> Selector:
-        if placed.node_name:
-            return selectors.of_node(placed.node_name, self._by_name)
-        if placed.node_selector:
-            return selectors.of_node_terms(placed.node_selector, self._by_name)
-        return EVERYTHING if placed.all_nodes else NOTHING
+    def _reach(self, node_selection: dra.NodeSelection) -> Selector:
+        if node_selection.node_name:
+            return selectors.of_node(node_selection.node_name, self._by_name)
+        if node_selection.node_selector:
+            return selectors.of_node_terms(node_selection.node_selector, self._by_name)
+        return EVERYTHING if node_selection.all_nodes else NOTHING
 
     def models(self, expressions: tuple[str, ...]) -> list[Device]:
         """Of the devices that these selectors pick, one for each way of being counted as a GPU."""

@@ -40,7 +40,7 @@ class FileTranslator(Translator):
     def __init__(self, hostnames: Mapping[str, str]) -> None:
         super().__init__()
         self._hostnames = hostnames  # by node name
-        self.unjudged: list[InvalidInput] = []  # volumes that were taken to allow any node
+        self.unchecked_volumes: list[InvalidInput] = []  # taken to allow any node
 
     def node(self, node: kube.Node, *, needs_cluster_label: bool) -> Node:
         room = allocatable(node)
@@ -104,7 +104,7 @@ class FileTranslator(Translator):
             is_unlisted = False
         if pod.metadata.uid and not is_unlisted:
             raise error
-        self.unjudged.append(error)
+        self.unchecked_volumes.append(error)
 
     def _finish(self, spec: WorkloadSpec, pod: kube.Pod, footprint: Footprint) -> WorkloadSpec:
         selector = spec.selector

@@ -56,7 +56,7 @@ class BoundPod(NamedTuple):
     uid: str  # only of one with resource claims
 
 
-class Wanted(NamedTuple):
+class Unbound(NamedTuple):
     """A pod that has no node yet, or a controller. `content` is text if it is malformed: the cause."""
 
     line: int | None
@@ -68,7 +68,7 @@ class Listing:
         self.name = name
         self.nodes: dict[str, kube.Node] = {}
         self.bound: dict[Key, BoundPod] = {}
-        self.wanted: dict[tuple[str, Key], Wanted] = {}  # by kind and key
+        self.unbound: dict[tuple[str, Key], Unbound] = {}  # by kind and key
         self.referenced: dict[tuple[type, Key], kube.Resource] = {}
         self.group_nodes: dict[groups.GroupKey, str] = {}  # where each has a pod
         self.succeeded: dict[groups.GroupKey, list[kube.Pod]] = {}
@@ -77,14 +77,14 @@ class Listing:
         self.daemon_nodes: dict[Key, set[str]] = {}  # where each DaemonSet has a bound pod
         self.has_other_kinds = False  # than nodes, and pods that count
         self.has_uncounted_pods = False
-        self._closed: set[str] = set()  # nodes with a pod that cannot be read
+        self._held_nodes: set[str] = set()  # nodes with a pod that cannot be read
         self._footprints: dict[Footprint, Footprint] = {}
         self._constraints: dict[bytes, bytes] = {}
         for line, item in items:
             self._add(line, item)
             if (
                 len(self.nodes) > limits.NODES
-                or len(self.bound) + len(self.wanted) > limits.WORKLOADS
+                or len(self.bound) + len(self.unbound) > limits.WORKLOADS
             ):
                 cause = f"is over the limit of {limits.NODES:,} nodes or {limits.WORKLOADS:,} pods"
                 raise file_error(name, None, cause)
@@ -152,10 +152,10 @@ class Listing:
             item.metadata.annotations = groups.relevant(item.metadata.annotations)
         match item:
             case kube.Pod() | kube.Controller():
-                if item.metadata.generate_name and (kind, key) in self.wanted:
-                    key = key[0], f"{key[1]}-{len(self.wanted)}"
+                if item.metadata.generate_name and (kind, key) in self.unbound:
+                    key = key[0], f"{key[1]}-{len(self.unbound)}"
                     item.metadata.name = key[1]
-                self._put(self.wanted, (kind, key), Wanted(line, item), line, kind, key[1])
+                self._put(self.unbound, (kind, key), Unbound(line, item), line, kind, key[1])
             case kube.Node():
                 self._put(self.nodes, key[1], item, line, kind, key[1])
             case kube.Autoscaler():
@@ -190,15 +190,15 @@ class Listing:
         if kind == "Pod" and _text_at(item, "status", "phase") in ("Succeeded", "Failed"):
             return
         if kind == "Pod" and (node := _text_at(item, "spec", "nodeName")):
-            self._close(node, (namespace, name), cause)
+            self._hold_node(node, (namespace, name), cause)
         elif kind == "Pod" or kind in controllers.GROUPS:
-            self.wanted[kind, (namespace, name)] = Wanted(line, cause)
+            self.unbound[kind, (namespace, name)] = Unbound(line, cause)
         else:
             file_warning(self.name, line, f"{kind} {name} is left out: {cause}")
 
-    def _close(self, node: str, pod: Key, cause: str) -> None:
+    def _hold_node(self, node: str, pod: Key, cause: str) -> None:
         """What is free beside a pod that cannot be read is unknown."""
-        self._closed.add(node)
+        self._held_nodes.add(node)
         file_warning(self.name, None, f"Pod {'/'.join(pod)}: {cause}; {node} takes no more work")
 
     def translator(self, *others: "Listing") -> tuple[FileTranslator, list[Stock]]:
@@ -209,7 +209,7 @@ class Listing:
             referenced |= listing.referenced
             for name, node in listing.nodes.items():
                 hostnames[name] = node.metadata.labels.get(HOSTNAME, name)
-            used = {key[0] for key in listing.bound} | {key[0] for _, key in listing.wanted}
+            used = {key[0] for key in listing.bound} | {key[0] for _, key in listing.unbound}
             for name in used:
                 unlisted = kube.Namespace(kube.Metadata(name, labels={_NAMESPACE_NAME: name}))
                 referenced.setdefault((kube.Namespace, key_of(unlisted)), unlisted)
@@ -270,7 +270,7 @@ class Listing:
                     where = {"node": pod.node, "state": pod.state, "pinned": is_pinned}
                     workloads.append((on_node, where | _devices_of(workload)))
             except InvalidInput as error:
-                self._close(pod.node, key, str(error))
+                self._hold_node(pod.node, key, str(error))
         terms = (term for footprint, *_ in translated for term in footprint.anti_affinity)
         picks_namespaces = any(needs_namespace_labels(term.namespace_selector) for term in terms)
         if picks_namespaces and not self.lists(kube.Namespace):
@@ -293,7 +293,7 @@ class Listing:
     def _holds(self, node: str) -> list[dict[str, str]]:
         if self.nodes[node].spec.unschedulable:
             return [{"owner": "kubernetes", "reason": "cordoned"}]
-        if node in self._closed:
+        if node in self._held_nodes:
             return [{"owner": "kubernetes", "reason": "has a pod that cannot be read"}]
         return []
 

@@ -83,7 +83,7 @@ class LiveTranslator(Translator):
                 return False
         return True
 
-    def living(self, workload: Workload, pod: kube.Pod, life: Life) -> Workload:
+    def with_life(self, workload: Workload, pod: kube.Pod, life: Life) -> Workload:
         """With `life`, and with all else that preemption asks about."""
         own = budgets.budgets_of(pod, self.references) if life.preemptible else []
         spec = structs.replace(

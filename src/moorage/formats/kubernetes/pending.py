@@ -61,8 +61,8 @@ class PendingPods:
         self._names: set[Key] = set()
         self.requests: list[Request] = []
         self.unreadable: list[Unreadable] = []
-        lists_pods = bool(file.bound) or any(kind == "Pod" for kind, _ in file.wanted)
-        for (kind, key), (line, content) in file.wanted.items():
+        lists_pods = bool(file.bound) or any(kind == "Pod" for kind, _ in file.unbound)
+        for (kind, key), (line, content) in file.unbound.items():
             try:
                 if isinstance(content, str):
                     raise InvalidInput(content)
@@ -70,8 +70,7 @@ class PendingPods:
                     least = file.min_replicas.get((kind, key))
                     if least is not None and 0 < content.spec.replicas < least:
                         content.spec.replicas = least  # at 0 replicas, an autoscaler is off
-                # A controller that is already in a cluster has made its pods, and they speak for it.
-                if isinstance(content, kube.Pod) or not _is_at_work(content, lists_pods):
+                if isinstance(content, kube.Pod) or not _has_made_its_pods(content, lists_pods):
                     self.requests += list(self._requests(kind, line, content))
             except InvalidInput as error:
                 self.unreadable.append(Unreadable(line, *key, helm.with_hint(str(error))))
@@ -110,7 +109,7 @@ class PendingPods:
             priority = self._priority(line, pod)
             spec = _with_name_as_pin(structs.replace(spec, priority=priority))
             pod = structs.replace(pod, spec=spec)
-            self._translator.unjudged.clear()
+            self._translator.unchecked_volumes.clear()
             workload = self._translator.pending(own.name, pod, Footprint.of(pod))
             self._warn_of_what_is_not_listed(line, pod)
             is_daemon = kind == "DaemonSet"
@@ -200,7 +199,7 @@ class PendingPods:
         # A manifest's own claims, which are named after its pod, are sure to be made.
         name, volumes = pod.metadata.name, () if pod.metadata.uid else pod.spec.volumes
         own = {f"{name}-{v.name}" if v.ephemeral else f"{v.name}-{name}" for v in volumes}
-        for error in self._translator.unjudged:
+        for error in self._translator.unchecked_volumes:
             if isinstance(error, Unlisted) and error.name not in own:
                 file_warning(self._file.name, line, f"{pod} {error}. Any node is taken to do")
 
@@ -260,7 +259,8 @@ def _order(request: Request) -> tuple[int, str, bool, bool]:
     return -request.priority, request.created, bool(spec.affinity), spec.node is None
 
 
-def _is_at_work(controller: kube.Controller, lists_pods: bool) -> bool:
+def _has_made_its_pods(controller: kube.Controller, lists_pods: bool) -> bool:
+    """One that is in a cluster already is counted by its pods."""
     own = controller.metadata
     return any(owner.controller for owner in own.owner_references) or (lists_pods and bool(own.uid))
 

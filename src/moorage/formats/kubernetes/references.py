@@ -13,7 +13,7 @@ from moorage.model.errors import InvalidInput
 R = TypeVar("R", bound=Resource)
 T = TypeVar("T")
 
-MOST_REMEMBERED = 4_096
+MOST_CACHED = 4_096
 
 
 class Unlisted(InvalidInput):
@@ -29,15 +29,15 @@ class References:
         self.read: set[Hashable] | None = None
         self.unlisted: dict[type, str] = {}  # the kinds that we cannot see, each with what to do
         self._tables: defaultdict[type, dict[str, dict[str, Any]]] = defaultdict(dict)
-        self._remembered: dict[Hashable, tuple[Any, set[Hashable]]] = {}
+        self._cache: dict[Hashable, tuple[Any, set[Hashable]]] = {}
 
     def put(self, item: Resource) -> None:
-        self._remembered.clear()
+        self._cache.clear()
         namespace, name = key_of(item)
         self._tables[type(item)].setdefault(namespace, {})[name] = item
 
     def remove(self, item: Resource) -> None:
-        self._remembered.clear()
+        self._cache.clear()
         (namespace, name), table = key_of(item), self._tables[type(item)]
         if table.get(namespace, {}).pop(name, None) and not table[namespace]:
             del table[namespace]
@@ -53,21 +53,21 @@ class References:
             self.read.add((kind, namespace))
         return self._tables[kind].get(namespace, {}).values()
 
-    def remembered(self, key: Hashable, work_out: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Worked out once until an object changes. Its lookups are noted each time."""
-        if key not in self._remembered:
-            if len(self._remembered) >= MOST_REMEMBERED:
-                self._remembered.clear()
+        if key not in self._cache:
+            if len(self._cache) >= MOST_CACHED:
+                self._cache.clear()
             outer, self.read = self.read, (read := set[Hashable]())
             try:
-                self._remembered[key] = work_out(), read
+                self._cache[key] = compute(), read
             finally:
                 self.read = outer
                 if outer is not None:
                     outer |= read
-        value: T = self._remembered[key][0]
+        value: T = self._cache[key][0]
         if self.read is not None:
-            self.read |= self._remembered[key][1]
+            self.read |= self._cache[key][1]
         return value
 
     def has_any(self, *kinds: type) -> bool:

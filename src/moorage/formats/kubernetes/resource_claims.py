@@ -124,7 +124,7 @@ class ResourceClaims:
         )
         return claim, least
 
-    def _request(self, name: str, wanted: dra.Wanted) -> tuple[Request, int]:
+    def _request(self, name: str, wanted: dra.ExactRequest) -> tuple[Request, int]:
         """With the least `gpu` that it could take."""
         own = self._references.require(dra.DeviceClass, wanted.device_class_name)
         mode = fields.field("allocationMode", fields.choice, wanted.allocation_mode, _MODES, "mode")
@@ -162,10 +162,10 @@ class ResourceClaims:
                 raise InvalidInput(f"the devices of the claim {claim.metadata.name} have changed")
             result = dict(zip(("driver", "pool", "device"), device.id, strict=True))
             results.append(result | {"request": take.request} | _result_fields(take, wanted))
-            if device.placed.node_name or device.pins:
+            if device.node_selection.node_name or device.pins:
                 terms.append(selectors.named(node))
-            elif device.placed.node_selector:
-                terms += device.placed.node_selector.node_selector_terms
+            elif device.node_selection.node_selector:
+                terms += device.node_selection.node_selector.node_selector_terms
         used = list(dict.fromkeys(take.request for take in takes))
         for name in used:
             own = self._references.get(dra.DeviceClass, options[name].device_class_name)
@@ -233,7 +233,7 @@ def _constraint(rule: dra.DeviceConstraint, wanted: dra.DeviceClaim) -> Constrai
     return Constraint(requests, attribute, is_distinct=not rule.match_attribute)
 
 
-def _result_fields(take: Take, wanted: dra.Wanted) -> dict[str, Any]:
+def _result_fields(take: Take, wanted: dra.ExactRequest) -> dict[str, Any]:
     own: dict[str, Any] = {"tolerations": wanted.tolerations} if wanted.tolerations else {}
     if wanted.admin_access:
         return own | {"adminAccess": True}

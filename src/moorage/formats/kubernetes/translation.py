@@ -89,7 +89,7 @@ class Translator:
     def bound(self, name: str, footprint: Footprint, uid: str) -> Workload:
         namespace = footprint.namespace
         devices = self.resource_claims.of_bound(namespace, footprint.resource_claims, uid)
-        workload = self.references.remembered(
+        workload = self.references.cached(
             (footprint, devices.gpu),
             lambda: Workload(name, **self._footprint_fields(footprint, devices.gpu)),
         ).named(name)

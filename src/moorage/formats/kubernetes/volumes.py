@@ -24,7 +24,7 @@ from moorage.model.errors import InvalidInput
 from moorage.model.frozen import EMPTY
 from moorage.model.selectors import EVERYTHING, Selector
 
-Stock = tuple[Hashable, list[Item]]  # the arguments of `Inventory.stock`
+SourceItems = tuple[Hashable, list[Item]]  # the arguments of `Inventory.stock`
 
 
 class FreeVolume(Item, frozen=True, eq=False, kw_only=True):
@@ -80,7 +80,9 @@ class Volumes:
 
     # What there is
 
-    def restock(self, old: kube.Resource | None, new: kube.Resource | None) -> Iterator[Stock]:
+    def restock(
+        self, old: kube.Resource | None, new: kube.Resource | None
+    ) -> Iterator[SourceItems]:
         """After a change of any object."""
         item, references = new or old, self._references
         if isinstance(item, storage.PersistentVolume):
@@ -112,7 +114,7 @@ class Volumes:
         name = volume.metadata.name
         return [FreeVolume(id=name, reach=reach, rank=float(size), volume=volume, size=size)]
 
-    def _provisioners(self, name: str) -> Iterator[Stock]:
+    def _provisioners(self, name: str) -> Iterator[SourceItems]:
         yield (storage.StorageClass, name), self._provisioner(name, None)
         for capacity in self._capacities.get(name, {}).values():
             yield capacity.path, self._provisioner(name, capacity)

@@ -21,7 +21,8 @@ _WITHHELD = (
     "POWERED_DOWN", "POWERING_DOWN", "POWERING_UP", "REBOOT_ISSUED", "REBOOT_REQUESTED", "RESERVED",
 )  # fmt: skip
 
-_NOT_USE = frozenset({
+# In these, what the listing shows as allocated can be trusted.
+_NOT_WITHHELD = frozenset({
     *BASES, *HELD, "CLOUD", "DYNAMIC", "DYNAMIC_FUTURE", "DYNAMIC_NORM", "INVALID_REG",
     "NOT_RESPONDING", "PLANNED", "REBOOT_CANCELED", "RESUME", "UNDRAIN",
 })  # fmt: skip
@@ -65,7 +66,7 @@ class SlurmNode(Struct, frozen=True, kw_only=True, gc=False):
 
 
 def unknown_states(node: SlurmNode) -> list[str]:
-    return sorted(node.states.difference(_NOT_USE, _WITHHELD))
+    return sorted(node.states.difference(_NOT_WITHHELD, _WITHHELD))
 
 
 def used(node: SlurmNode) -> dict[str, int]:
@@ -74,7 +75,7 @@ def used(node: SlurmNode) -> dict[str, int]:
     What the listing leaves in doubt counts as used. It does not tell how much a reservation takes.
     """
     is_untold = node.base in ("ALLOCATED", "MIXED") and not (node.used_cpus or node.used_memory)
-    if is_untold or not node.states <= _NOT_USE:
+    if is_untold or not node.states <= _NOT_WITHHELD:
         cpus, memory = node.cpus, node.memory
         gpu = slurm_gres.parse(node.gres).total("gpu") * DEVICE
     else:

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from moorage.formats.text.document import Document, FileError, file_error
-from moorage.formats.wire import no_twins
+from moorage.formats.wire import unique_keys
 from moorage.model.errors import FieldPath, InvalidInput
 from moorage.model.fields import quote
 
@@ -54,7 +54,7 @@ def read_yaml(name: str, text: str) -> Document:
 def read_json(name: str, text: str) -> Document:
     try:
         data = json.loads(
-            text, object_pairs_hook=no_twins, parse_int=str, parse_float=str, parse_constant=str
+            text, object_pairs_hook=unique_keys, parse_int=str, parse_float=str, parse_constant=str
         )
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
