@@ -4,7 +4,6 @@ from collections import Counter
 
 import numpy as np
 
-from moorage import Promise
 from moorage.fleet.drain import replacements
 from moorage.fleet.fleet import cycle_of, state_of
 from moorage.fleet.gangs.search import GangSearch
@@ -15,6 +14,7 @@ from moorage.fleet.workloads import expiry
 from moorage.model.node import Report
 from moorage.model.records import ports_of
 from moorage.model.selectors import CrossTenantSelector
+from moorage.model.sharing import Promise
 from moorage.model.workload import key_of, spec_of
 from moorage.placement.affinity.labels import scoped
 from moorage.placement.columns import Columns

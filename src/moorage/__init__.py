@@ -36,7 +36,7 @@ from moorage.model.records import (
     Summary,
 )
 from moorage.model.services import Endpoint, Gateway, GatewayState, Service, Traffic
-from moorage.model.sharing import Promise, RecentUse, TenantShare, Waiting
+from moorage.model.sharing import TenantShare, Waiting
 from moorage.model.tenant import Tenant
 from moorage.model.usage import HistoryEntry, Usage, UsageRow
 from moorage.model.workload import Workload
@@ -89,9 +89,7 @@ __all__ = [
     "NodeState",
     "NotFound",
     "Placement",
-    "Promise",
     "Ranked",
-    "RecentUse",
     "Refusal",
     "Replica",
     "ReplicaFailure",
