@@ -22,7 +22,7 @@ from moorage.model.errors import InvalidInput, MoorageError
 from moorage.model.records import Placement, handle, spec_in
 
 # CUDA numbers the fastest device first unless told to number them as NVML does.
-_DEFAULTS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+DEFAULT_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 class CommandFailed(MoorageError):
@@ -72,9 +72,6 @@ class Command:
         timeout: float,
         on_spawn: Callable[[int], None] | None = None,
     ) -> None:
-        inherited = {
-            key: value for key, value in os.environ.items() if not key.startswith("MOORAGE_")
-        }
         try:
             with tempfile.TemporaryFile() as stdin:
                 stdin.write(given)
@@ -84,7 +81,7 @@ class Command:
                     self.arguments,
                     stdin=stdin,
                     stdout=output,
-                    env=_DEFAULTS | inherited | variables,
+                    env=DEFAULT_VARIABLES | inherited_environment() | variables,
                     start_new_session=True,
                 )
         except OSError as error:
@@ -100,6 +97,11 @@ class Command:
             raise CommandFailed(f"took over {timeout:g} s") from None
         if status:
             raise CommandFailed(f"exited with {status}")
+
+
+def inherited_environment() -> dict[str, str]:
+    """The agent's own, without Moorage's variables, which may hold a token."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("MOORAGE_")}
 
 
 def grace_left(placement: Placement) -> int:

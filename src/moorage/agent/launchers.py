@@ -13,7 +13,12 @@ from typing import NamedTuple
 
 import psutil
 
-from moorage.agent.commands import CommandFailed, environment
+from moorage.agent.commands import (
+    DEFAULT_VARIABLES,
+    CommandFailed,
+    environment,
+    inherited_environment,
+)
 from moorage.agent.run_folder import RunFolder
 from moorage.model.fields import quote
 from moorage.model.programs import RunMode
@@ -40,10 +45,10 @@ class Processes:
         self._gpu_uuids = gpu_uuids
 
     def launch(self, placement: Placement, run: RunFolder, token: str) -> Launch:
-        arguments, own = _expanded(placement, self._gpu_uuids)
-        env = {name: os.environ[name] for name in INHERITED if name in os.environ} | own
-        env |= {"CUDA_VISIBLE_DEVICES": own["MOORAGE_GPU_UUIDS"], TOKEN: token}
-        env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        arguments, variables = _expanded(placement, self._gpu_uuids)
+        env = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        env |= DEFAULT_VARIABLES | variables
+        env |= {"CUDA_VISIBLE_DEVICES": variables["MOORAGE_GPU_UUIDS"], TOKEN: token}
         if (program := shutil.which(arguments[0], path=env.get("PATH", os.defpath))) is None:
             written = spec_in(placement).life.command[0]  # what it expands to may be a secret
             raise CommandFailed(f"failed: there is no program {quote(written)} on its node")
@@ -75,14 +80,16 @@ class Containers(Processes):
         self._engine = engine
 
     def launch(self, placement: Placement, run: RunFolder, token: str) -> Launch:
-        command, own = _expanded(placement, self._gpu_uuids)
-        own["NVIDIA_VISIBLE_DEVICES"] = (gpus := own["MOORAGE_GPU_UUIDS"]) or "void"
-        if name := next((name for name, value in own.items() if "\n" in value), None):
+        command, variables = _expanded(placement, self._gpu_uuids)
+        variables["NVIDIA_VISIBLE_DEVICES"] = (gpus := variables["MOORAGE_GPU_UUIDS"]) or "void"
+        if name := next((name for name, value in variables.items() if "\n" in value), None):
             raise CommandFailed(
                 f"failed: {name} has a line break, which a container cannot be given"
             )
         # In a file: as arguments anyone could read them, and as the client's own they could steer it.
-        (run.path / "env").write_text("".join(f"{name}={value}\n" for name, value in own.items()))
+        (run.path / "env").write_text(
+            "".join(f"{name}={value}\n" for name, value in variables.items())
+        )
         flags = [
             f"--name={_container(run, token)}",
             f"--env-file={run.path / 'env'}",
@@ -104,11 +111,13 @@ class Containers(Processes):
             flags.append(f'--gpus="device={gpus}"')
         image = spec_in(placement).life.image or ""
         return Launch(
-            self._engine, [self._engine, "run", *flags, "--", image, *command], _agents_own()
+            self._engine,
+            [self._engine, "run", *flags, "--", image, *command],
+            inherited_environment(),
         )
 
     def set_paused(self, run: RunFolder, is_paused: bool) -> None:
-        name = _container(run, run.text("identity").partition(" ")[0])
+        name = _container(run, run.token())
         if not self._ask("pause" if is_paused else "unpause", name):
             raise CommandFailed("was refused by the container engine")
 
@@ -118,7 +127,7 @@ class Containers(Processes):
 
     def _ask(self, *arguments: str) -> bool:
         with suppress(OSError, subprocess.TimeoutExpired):
-            command, env = [self._engine, *arguments], _agents_own()
+            command, env = [self._engine, *arguments], inherited_environment()
             done = subprocess.run(command, capture_output=True, env=env, timeout=ENGINE_SECONDS)
             is_gone = arguments[0] == "rm" and b"no such container" in done.stderr.lower()
             return not done.returncode or is_gone
@@ -137,10 +146,6 @@ def _host(placement: Placement) -> str:
     return ""
 
 
-def _agents_own() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith("MOORAGE_")}
-
-
 def _expanded(
     placement: Placement, gpu_uuids: Mapping[int, str]
 ) -> tuple[list[str], dict[str, str]]:
@@ -154,5 +159,5 @@ def _expanded(
         return _REFERENCE.sub(lambda found: known.get(found[1], found[0]), text)
 
     life, ours = spec_in(placement).life, environment(placement, gpu_uuids)
-    own = {name: expand(value, ours) for name, value in life.env.items()} | ours
-    return [expand(argument, own) for argument in life.command], own
+    variables = {name: expand(value, ours) for name, value in life.env.items()} | ours
+    return [expand(argument, variables) for argument in life.command], variables

@@ -60,10 +60,8 @@ class Agent:
         self._wake = Event()
         self._actions: dict[str, Action] = {v: commands[v].act_on for v in VERBS if v in commands}
         if runtime is not None:
-            runtime.wake, self._actions = (
-                self._wake.set,
-                {v: partial(runtime.act, v) for v in VERBS},
-            )
+            runtime.wake = self._wake.set
+            self._actions = {v: partial(runtime.act, v) for v in VERBS}
         self._runner = Runner(self._actions, self._state, self._wake.set)
         self._probes = Probes(self._wake.set)
 
@@ -189,10 +187,8 @@ class Agent:
         answer = None
         while True:
             try:
-                request, answer = (
-                    self._name and next_log_request(self._client, self._name, answer),
-                    None,
-                )
+                request = self._name and next_log_request(self._client, self._name, answer)
+                answer = None
                 if request:
                     part = runtime.log(request.placement, request.booked_at, request.after)
                     answer = LogAnswer(request.id, part)

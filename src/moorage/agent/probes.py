@@ -11,7 +11,7 @@ from threading import Event, Thread
 from moorage.model.records import Placement, handle, spec_in
 
 TIMEOUT = 5  # seconds
-SETTLE_SECONDS = 1  # for which one with no port must run
+SETTLE_SECONDS = 1  # a workload with no port is ready once it has run this long
 RUNNING_SECONDS = 5  # between the checks of one that has passed
 MOST_MISSED = 3  # of those, in a row
 NOT_YET = "has yet to pass its ready check"
@@ -88,8 +88,7 @@ def check(placement: Placement) -> str | None:
 def _connection(host: str, port: int, scheme: str | None) -> http.client.HTTPConnection:
     if scheme != "https":
         return http.client.HTTPConnection(host, port, timeout=TIMEOUT)
-    unverified = ssl.SSLContext(
-        ssl.PROTOCOL_TLS_CLIENT
-    )  # nothing is sent, and only the status is read
+    # No secret is sent, and only the status is read.
+    unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
     return http.client.HTTPSConnection(host, port, timeout=TIMEOUT, context=unverified)

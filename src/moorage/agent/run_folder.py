@@ -32,8 +32,14 @@ class RunFolder:
             return (self.path / name).read_text()
         return ""
 
-    def order(self, line: str = "") -> bool:
-        """False if it has no supervisor. With no line, this only asks."""
+    def token(self) -> str:
+        return self.text("identity").partition(" ")[0]
+
+    def is_supervised(self) -> bool:
+        return self.order("")
+
+    def order(self, line: str) -> bool:
+        """Send a line to its supervisor. False if it has none."""
         try:
             fifo = os.open(self.path / "orders", os.O_WRONLY | os.O_NONBLOCK)
         except OSError as error:
@@ -53,7 +59,7 @@ class RunFolder:
 
     def log(self, after: int | None) -> Log:
         """A chunk from that offset, or from the oldest that is kept. With None, the last chunk."""
-        is_over, data = not self.order(), b""
+        is_over, data = not self.is_supervised(), b""
         with suppress(FileNotFoundError):  # the supervisor has just removed the older file
             files = sorted((int(path.suffix[1:]), path) for path in self.path.glob("log.*"))
             end = files[-1][0] + files[-1][1].stat().st_size if files else 0

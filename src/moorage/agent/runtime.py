@@ -29,7 +29,7 @@ from moorage.model.records import Placement, handle, ports_of, spec_in
 
 MOST_KEPT = 32  # folders of workloads that are over, for their logs
 MOST_EXITS = 24  # in one heartbeat
-LEAST_GRACE = 1  # seconds, for one whose requests have used up its grace
+LEAST_GRACE = 1  # seconds, for one whose grace has run out while its requests drained
 
 
 class Runtime:
@@ -90,9 +90,9 @@ class Runtime:
                 "failed: its gang's first node has no free port for them to meet at"
             )
         with self._lock:
-            if (run.order() or run.has("started")) and _is_of(run, placement.booked_at):
+            if (run.is_supervised() or run.has("started")) and _is_of(run, placement.booked_at):
                 return
-            if run.order():
+            if run.is_supervised():
                 raise CommandFailed("failed: a workload of an earlier store runs under its id")
             for port in ports_of(placement):
                 _check_free(placement.address, port)
@@ -130,7 +130,7 @@ class Runtime:
             with suppress(CommandFailed):  # one that is paused gets no signal
                 self._launcher.set_paused(run, False)
         run.order(f"stop {max(grace_left(placement), LEAST_GRACE)}")
-        while run.order():
+        while run.is_supervised():
             time.sleep(0.1)
 
     # Reporting
@@ -164,10 +164,9 @@ class Runtime:
     def _is_over(self, run: RunFolder) -> bool:
         if run.has("over"):
             return True
-        if run.order():
+        if run.is_supervised():
             return False
-        token = run.text("identity").partition(" ")[0]
-        if run.has("started") and not self._launcher.clean_up(run, token):
+        if run.has("started") and not self._launcher.clean_up(run, run.token()):
             if self._launcher.runner == "process":  # what was just killed is soon gone
                 time.sleep(0.05)
                 self.wake()
