@@ -13,7 +13,7 @@ from moorage.gateway.body import prompts
 from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.keys.key_file import ApiKeys
 from moorage.gateway.usage import records
-from moorage.gateway.usage.limits import RecentUse
+from moorage.gateway.usage.limits import RateLimiter
 from moorage.gateway.usage.reply_usage import ReplyUsage
 from tests.gateway import rig
 from tests.gateway.rig import CHAT, END, STREAM, chunk, reply
@@ -176,7 +176,7 @@ def test_past_a_limit_the_answer_says_when_to_come_back(start):
 
 
 def test_what_was_used_drains_at_the_rate_of_the_limit():
-    key, use = NamedKey("a", tokens_per_minute=600), RecentUse()
+    key, use = NamedKey("a", tokens_per_minute=600), RateLimiter()
     assert use.begin(key, 100, 1_000) is None
     use.end(key, 1_099, 1_000)
     waits = [use.begin(key, 0, 1_000 + later) for later in (0, 59, 60)]

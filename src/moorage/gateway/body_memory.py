@@ -9,13 +9,13 @@ LARGE = 256 * 2**10  # past this, a sender takes turns
 
 
 class Sender(Protocol):
-    def read_on(self) -> None: ...
+    def resume_reading(self) -> None: ...
 
 
 class BodyMemory:
     """It counts what has arrived and not what is announced, so a slow sender holds up nobody.
 
-    If bodies that are not yet whole have filled it, the oldest is read on: none could be freed otherwise.
+    If partial bodies alone fill the limit, the oldest is still read, or none could ever be freed.
 
     A large sender is paused after each read, and one is resumed in each turn of the event loop. So many
     bodies are never read and routed in one turn, while every stream waits.
@@ -26,10 +26,10 @@ class BodyMemory:
         self.held: dict[Sender, int] = {}
         self.paused: set[Sender] = set()
         self._partial: dict[Sender, None] = {}  # oldest first
-        self._in_line: deque[Sender] = deque()
+        self._awaiting_turn: deque[Sender] = deque()
 
     def take(self, sender: Sender, size: int, *, is_whole: bool) -> bool:
-        """False if the sender must stop reading, until its `read_on`."""
+        """False if the sender must stop reading, until its `resume_reading`."""
         self.held[sender] = self.held.get(sender, 0) + size
         self.total += size
         if is_whole:
@@ -45,13 +45,13 @@ class BodyMemory:
         return False
 
     def _wait_for_turn(self, sender: Sender) -> None:
-        if not self._in_line:
+        if not self._awaiting_turn:
             asyncio.get_running_loop().call_soon(self._next_turn)
-        self._in_line.append(sender)
+        self._awaiting_turn.append(sender)
 
     def _next_turn(self) -> None:
-        self._in_line.popleft().read_on()
-        if self._in_line:
+        self._awaiting_turn.popleft().resume_reading()
+        if self._awaiting_turn:
             asyncio.get_running_loop().call_soon(self._next_turn)
 
     def free(self, sender: Sender) -> None:

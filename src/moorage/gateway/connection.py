@@ -81,10 +81,10 @@ class ClientConnection(asyncio.Protocol):
         received, self._received = self._received, 0
         if received > body_memory.SMALL:
             if self in self._proxy.bodies.paused:  # for the start of a pipelined request
-                self.read_on()
+                self.resume_reading()
             self._proxy.bodies.free(self)
 
-    def read_on(self) -> None:
+    def resume_reading(self) -> None:
         self._paused_for = 0
         if not self._transport.is_closing():
             self._transport.resume_reading()

@@ -40,8 +40,8 @@ async def serve(proxy: Proxy, request: Request) -> LocalReply:
             return local_replies.json({"status": "alive"})
         case b"/-/readyz":
             has_worker = any(
-                own.ready and not own.inhibited and own.worker.role != "prefill"
-                for own in proxy.router.workers()
+                state.ready and not state.inhibited and state.worker.role != "prefill"
+                for state in proxy.router.workers()
             )
             if has_worker or proxy.backends.hold_for(None):  # at zero replicas, a request wakes one
                 return local_replies.json({"status": "ready"})
@@ -101,7 +101,7 @@ async def _models(proxy: Proxy, request: Request) -> LocalReply:
         }
     statuses = {status for status, _ in results}
     if merged or 200 in statuses:
-        shown = [own for id, own in merged.items() if not request.key or request.key.may_use(id)]
+        shown = [m for id, m in merged.items() if not request.key or request.key.may_use(id)]
         return local_replies.json({"object": "list", "data": shown})
     if statuses & {401, 403}:
         return local_replies.error(401, "invalid_api_key", "the workers refused the key")

@@ -23,7 +23,7 @@ from moorage.gateway.upstream.backend import Backend
 from moorage.gateway.upstream.backend_set import BackendSet
 from moorage.gateway.upstream.retries import Failure
 from moorage.gateway.upstream.stored_responses import StoredResponses
-from moorage.gateway.usage.limits import RecentUse
+from moorage.gateway.usage.limits import RateLimiter
 from moorage.gateway.usage.records import UsageLog
 from moorage.routing import Router
 
@@ -53,7 +53,7 @@ class Proxy:
         self._follow_engines()
         self.stored_responses = StoredResponses(self.backends, self.router)
         self.keys: ApiKeys | None = None
-        self.recent_use: dict[str, RecentUse] = defaultdict(RecentUse)  # by a key's name
+        self.limiters: dict[str, RateLimiter] = defaultdict(RateLimiter)  # by a key's name
         self.usage_log = UsageLog(settings.usage_log) if settings.usage_log else None
         self.connections: set[OpenConnection] = set()
         self.local_errors: Counter[int] = Counter()
@@ -69,7 +69,9 @@ class Proxy:
         if reads_loads and settings.health_path and settings.metrics_path:
             path, interval = settings.metrics_path.encode(), settings.health_interval / 2
             workers = self.backends.by_name
-            followers.append(lambda own: loads.follow(own, self.router, path, interval, workers))
+            followers.append(
+                lambda backend: loads.follow(backend, self.router, path, interval, workers)
+            )
         if self.caches:
             followers.append(self.caches.follow)
 

@@ -62,7 +62,7 @@ class Route:
         """Admit a named key's request, read the pin, and remove a client's transfer fields."""
         proxy, request, fields = self._proxy, self._request, None
         if meter is not None and (key := request.key):
-            admitted = admission.admit(request, key, proxy.recent_use[key.name], meter)
+            admitted = admission.admit(request, key, proxy.limiters[key.name], meter)
             if isinstance(admitted, LocalReply):
                 return admitted
             fields = admitted

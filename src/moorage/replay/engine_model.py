@@ -23,7 +23,7 @@ class Engine:
         self._removed: list[Hashable] = []
         self._published: Counter[Hashable] = Counter()
         if has_events:
-            self.cache.tell(self)
+            self.cache.set_listener(self)
 
     def prefill(self, tokens: int, now: float) -> float:
         """Queue a prompt. Returns when it is done, which is the time to call `begin`."""
@@ -52,10 +52,10 @@ class Engine:
 
     # Cache events
 
-    def gain(self, blocks: Iterable[Hashable]) -> None:
+    def on_stored(self, blocks: Iterable[Hashable]) -> None:
         self._stored += blocks
 
-    def lose(self, blocks: Iterable[Hashable]) -> None:
+    def on_removed(self, blocks: Iterable[Hashable]) -> None:
         self._removed += blocks
 
     def changes(self) -> tuple[Blocks, Blocks]:

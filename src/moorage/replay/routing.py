@@ -148,8 +148,8 @@ class _Replay:
 
     def _gateway(self) -> Router:
         number = self._balancer.randrange(len(self._routers))
-        router, has_news = self._routers[number], self._model.gateways > 1 or self._model.slow
-        if has_news and self._now >= self._read_at[number] + REPORT_SECONDS:
+        router, reads_loads = self._routers[number], self._model.gateways > 1 or self._model.slow
+        if reads_loads and self._now >= self._read_at[number] + REPORT_SECONDS:
             self._read_at[number] = self._now
             for name, engine in self.engines.items():
                 router.report_load(name, engine.load())

@@ -55,8 +55,8 @@ def inflated(
         while drawn and total - drawn[-1][1] >= load:  # the order is random, so the last one is too
             total -= drawn.pop()[1]
     steps, arrived = [], start
-    for number, (job, workload) in enumerate(drawn):
-        arrived += workload
+    for number, (job, percent) in enumerate(drawn):
+        arrived += percent
         steps.append(Step(True, _renamed(job, number), arrived))
     return steps
 

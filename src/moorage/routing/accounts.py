@@ -19,6 +19,7 @@ class WorkerAccount:
     """A worker's load and health. If it is removed and added again, old permits miss the new account."""
 
     __slots__ = (
+        "available_lists",
         "backoff_level",
         "cap",
         "draining",
@@ -33,7 +34,6 @@ class WorkerAccount:
         "inhibited_until",
         "is_available",
         "listed",
-        "lists",
         "load",
         "load_indexes",
         "name_hash",
@@ -62,7 +62,7 @@ class WorkerAccount:
         self.holder: Holder[WorkerAccount] | None = None  # among many workers
         self.listed: tuple[str, ...] = ()  # the models that it says it has
         # It keeps itself in these while it is available: see `subsets.py`.
-        self.lists: list[list[WorkerAccount]] = []
+        self.available_lists: list[list[WorkerAccount]] = []
         self.load_indexes: list[LoadIndex[WorkerAccount]] = []
         self.is_available = False
 
@@ -120,7 +120,7 @@ class WorkerAccount:
         )
         if is_available != self.is_available:
             self.is_available = is_available
-            for available in self.lists:
+            for available in self.available_lists:
                 at = bisect_left(available, self.order, key=ORDER)
                 if is_available:
                     available.insert(at, self)
@@ -141,19 +141,19 @@ class WorkerAccount:
     def reported(self) -> ReportedCache:
         if not isinstance(self.index, ReportedCache):
             self.index = ReportedCache()
-            self.index.tell(self.holder)
+            self.index.set_listener(self.holder)
         return self.index
 
     def forget_cache(self) -> None:
         self.estimate.clear()
         if self.index is not self.estimate:
-            self.index.tell(None)
+            self.index.set_listener(None)
             self.index = self.estimate
 
-    def tell(self, holder: "Holder[WorkerAccount]") -> None:
+    def set_holder(self, holder: "Holder[WorkerAccount]") -> None:
         self.holder = holder
         for cache in {self.estimate, self.index}:
-            cache.tell(holder)
+            cache.set_listener(holder)
 
     def state(self) -> WorkerState:
         return WorkerState(

@@ -10,7 +10,7 @@ from moorage.routing.holders import CacheListener
 
 Blocks = Sequence[Hashable]
 
-_run = deque[Any](maxlen=0).extend  # an iterator to its end, with no Python call for each item
+_consume = deque[Any](maxlen=0).extend  # an iterator, with no Python call for each item
 
 
 class Cache:
@@ -36,12 +36,12 @@ class Cache:
         """How many prompts have matched up to this block, and no further."""
         return self._forks.get(block, 0)
 
-    def tell(self, listener: CacheListener | None) -> None:
+    def set_listener(self, listener: CacheListener | None) -> None:
         if self._listener:
-            self._listener.lose(self._forks)
+            self._listener.on_removed(self._forks)
         self._listener = listener
         if listener:
-            listener.gain(self._forks)
+            listener.on_stored(self._forks)
 
 
 class CacheIndex(Cache):
@@ -58,27 +58,27 @@ class CacheIndex(Cache):
         """Tail first, so that a prompt's tail is evicted before its head, as the servers do it."""
         blocks, tail = self._forks, prompt[matched : self.size][::-1]
         if self._listener:
-            self._listener.gain(set(filterfalse(blocks.__contains__, tail)))
+            self._listener.on_stored(set(filterfalse(blocks.__contains__, tail)))
         all_new = len(blocks) + len(tail)
-        _run(map(blocks.setdefault, tail, repeat(0)))
+        _consume(map(blocks.setdefault, tail, repeat(0)))
         if len(blocks) < all_new:
-            _run(map(blocks.move_to_end, tail))
+            _consume(map(blocks.move_to_end, tail))
         if matched:
             blocks[prompt[matched - 1]] += 1
-            _run(map(blocks.move_to_end, prompt[matched - 1 :: -1]))
+            _consume(map(blocks.move_to_end, prompt[matched - 1 :: -1]))
         if len(blocks) > self.size:
             self.trim()
 
     def trim(self) -> None:
         evicted = map(self._forks.popitem, repeat(False, len(self._forks) - self.size))
         if self._listener:
-            self._listener.lose(map(itemgetter(0), evicted))
+            self._listener.on_removed(map(itemgetter(0), evicted))
         else:
-            _run(evicted)
+            _consume(evicted)
 
     def clear(self) -> None:
         if self._listener:
-            self._listener.lose(self._forks)
+            self._listener.on_removed(self._forks)
         self._forks.clear()
 
 
@@ -104,7 +104,7 @@ class ReportedCache(Cache):
                 forks[block] = 0
                 new.append(block)
         if self._listener:
-            self._listener.gain(new)
+            self._listener.on_stored(new)
 
     def remove(self, blocks: Iterable[Hashable]) -> None:
         forks, more, gone = self._forks, self._more_copies, []
@@ -115,4 +115,4 @@ class ReportedCache(Cache):
             elif forks.pop(block, None) is not None:
                 gone.append(block)
         if self._listener:
-            self._listener.lose(gone)
+            self._listener.on_removed(gone)

@@ -9,19 +9,19 @@ Holders = dict[Hashable, tuple[W, ...]]
 
 
 class CacheListener(Protocol):
-    def gain(self, blocks: Iterable[Hashable]) -> None: ...
-    def lose(self, blocks: Iterable[Hashable]) -> None: ...
+    def on_stored(self, blocks: Iterable[Hashable]) -> None: ...
+    def on_removed(self, blocks: Iterable[Hashable]) -> None: ...
 
 
 class Holder(Generic[W]):
-    """One worker's way to write `holders`. The blocks that only it has all share one tuple."""
+    """Listens to one worker's cache, and updates `holders`. Its unshared blocks have one tuple."""
 
     __slots__ = ("_alone", "_holders")
 
     def __init__(self, holders: Holders[W], worker: W) -> None:
         self._holders, self._alone = holders, (worker,)
 
-    def gain(self, blocks: Iterable[Hashable]) -> None:
+    def on_stored(self, blocks: Iterable[Hashable]) -> None:
         holders, alone = self._holders, self._alone
         for block in blocks:
             if block in holders:
@@ -29,7 +29,7 @@ class Holder(Generic[W]):
             else:
                 holders[block] = alone
 
-    def lose(self, blocks: Iterable[Hashable]) -> None:
+    def on_removed(self, blocks: Iterable[Hashable]) -> None:
         holders, (worker,) = self._holders, self._alone
         for block in blocks:
             if len(workers := holders.pop(block)) > 1:

@@ -16,10 +16,10 @@ from moorage.routing.accounts import WorkerAccount
 from moorage.routing.worker import LoadReport
 
 WAIT_WEIGHT = 4
-MOST_KEPT = 32  # requests from elsewhere that are still believed after a report of none
-KEPT = 0.8  # of the tokens and seconds so far, at each report that has new ones
-FORGET_SECONDS = 120  # with no token. Or a worker that was slow once would never be tried again
-ALIKE = 1.3  # times the median or less. Alike workers differ this much by what they are given
+MOST_STALE = 32  # requests from elsewhere that are still believed after a report of none
+DECAY = 0.8  # multiplies the tokens and seconds so far, at each report that has new ones
+FORGET_SECONDS = 120  # with no token, so that a worker that was slow once is tried again
+TOLERANCE = 1.3  # times the median. Equal workers differ this much by the requests that they get
 STEPS = 4  # in each doubling of a slowness, so that loads have few distinct values
 MOST_SLOWNESS = 16
 FULL_CACHE = 0.95  # in use. New requests then wait or preempt others
@@ -41,7 +41,7 @@ class _Pace:
         if tokens < 0 or now - self.at > FORGET_SECONDS:
             self.tokens = self.seconds = 0
         if tokens > 0 and seconds > 0:
-            self.tokens, self.seconds = KEPT * self.tokens + tokens, KEPT * self.seconds + seconds
+            self.tokens, self.seconds = DECAY * self.tokens + tokens, DECAY * self.seconds + seconds
             self.at = now
 
 
@@ -58,7 +58,7 @@ class LoadReports:
         pace.add(report, now)
         # Half of the last figure is kept, since all routers see an idle worker at the same moment.
         others = max(int(report.running + report.waiting) - account.in_flight, 0)
-        before = min(account.others, 2 * others + MOST_KEPT)
+        before = min(account.others, 2 * others + MOST_STALE)
         account.others = (before + others + (others > before)) // 2
         account.others_waiting = min(account.others, int(report.waiting))
         account.wait_weight = self._wait_weight
@@ -97,6 +97,6 @@ def _compare(peers: Collection[_Pace]) -> None:
     usual = median_low(pace.seconds / pace.tokens for pace in peers)
     for pace in peers:
         ratio = min(max(pace.seconds / pace.tokens / usual, 1 / MOST_SLOWNESS), MOST_SLOWNESS)
-        if not 1 / ALIKE <= ratio <= ALIKE:
+        if not 1 / TOLERANCE <= ratio <= TOLERANCE:
             stepped = 2 ** (round(STEPS * math.log2(ratio)) / STEPS)
             pace.slowness = round(64 * stepped) / 64  # so that sums of loads are exact

@@ -57,7 +57,6 @@ class Permit:
 
     __slots__ = (
         "_account",
-        "_claim",
         "_failed_on",
         "_failures",
         "_fork",
@@ -66,6 +65,7 @@ class Permit:
         "_occupies",
         "_queued",
         "_shared",
+        "_unreported",
         "cache_hits",
         "prefill",
         "worker",
@@ -89,7 +89,7 @@ class Permit:
         self._account: WorkerAccount | None = slot
         self._failures = slot.failures
         self._fork: Hashable = None  # its entry in `WorkerAccount.open_forks`
-        self._claim: tuple[ReportedCache, Blocks] | None = None  # blocks that are not reported yet
+        self._unreported: tuple[ReportedCache, Blocks] | None = None  # counted until release
         # A retry inherits these two.
         self._failed_on: WorkerAccount | None = None  # the one worker that has failed this request
         self._ignores_failures = False
@@ -140,8 +140,8 @@ class Permit:
             account.unanswered -= self._is_unanswered
             if self._fork is not None and (others := account.open_forks.pop(self._fork) - 1):
                 account.open_forks[self._fork] = others
-            if self._claim is not None:
-                self._claim[0].remove(self._claim[1])
+            if self._unreported is not None:
+                self._unreported[0].remove(self._unreported[1])
             account.update_load()
             if not account.is_available:
                 account.update_availability()

@@ -30,7 +30,7 @@ class ByLoad:
         # One for each model, or two models that alternate would each skip half their turns.
         self._pickers: dict[str | None, Picker] = {}
         self.set_models([None])
-        # The draws from a `sample` that is given are promised, and those are a scan's.
+        # A caller's own `sample` gets the documented draws, which only a scan makes.
         is_scan = policy in ("least-loaded", "device-aware")
         self._most_scanned = MOST_SCANNED if is_scan and sample is None else math.inf
 
@@ -115,7 +115,7 @@ class ByPrefix:
             prefixes.decay(self._accounts)
         permit = Permit(self._shared, account, occupies, hits, uncached)
         if isinstance(cache, ReportedCache):
-            permit._claim = cache, prompt[hits:]
+            permit._unreported = cache, prompt[hits:]
         if hits:
             fork = permit._fork = prompt[hits - 1]
             account.open_forks[fork] = account.open_forks.get(fork, 0) + 1

@@ -130,7 +130,7 @@ class Router:
                     permit = splitting.grant(
                         self._by_prefix,
                         splitting.Decoders(account, subset, candidates, self._by_load is None),
-                        self._prefillers.sure_of(model or account.first_model),
+                        self._prefillers.strictly_of(model or account.first_model),
                         prefix,
                         estimated,
                         split_over,

@@ -68,5 +68,5 @@ class Shortlists:
             self._is_complete = True
             for account in self._accounts:
                 if account.holder is None:
-                    account.tell(Holder(self._holders, account))
+                    account.set_holder(Holder(self._holders, account))
         return self._holders

@@ -17,7 +17,7 @@ class Subset:
         self.members = dict.fromkeys(members)
         self.available = [account for account in self.members if account.is_available]
         for account in self.members:
-            account.lists.append(self.available)
+            account.available_lists.append(self.available)
 
     @cached_property
     def by_load(self) -> LoadIndex[WorkerAccount]:
@@ -49,7 +49,7 @@ class ModelSubsets:
     def __init__(self, accounts: list[WorkerAccount]) -> None:
         having: dict[str, list[WorkerAccount]] = {}
         for account in accounts:
-            account.lists, account.load_indexes = [], []
+            account.available_lists, account.load_indexes = [], []
             for model in dict.fromkeys(account.models):
                 having.setdefault(model, []).append(account)
         self.other = Subset(account for account in accounts if not account.worker.models)
@@ -63,6 +63,6 @@ class ModelSubsets:
     def of(self, model: str | None) -> Subset:
         return self.by_model.get(model) or self.other
 
-    def sure_of(self, model: str | None) -> Subset:
+    def strictly_of(self, model: str | None) -> Subset:
         """Without those that have listed their models, and not this one."""
         return self.by_model.get(model) or self._unknown

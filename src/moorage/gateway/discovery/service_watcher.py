@@ -77,13 +77,13 @@ class ServiceWatcher:
                 elif self._proxy.backends.unchecked or any(b.is_removed for b in self._in_flight()):
                     await asyncio.sleep(DRAINING_SECONDS)
                 else:
-                    await self._wait_for_news()
+                    await self._wait_for_change()
             except Exception as error:  # whatever it is, the traffic must go on
                 self._log_error(error)
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def _wait_for_news(self) -> None:
-        """Of the service, or of a request that needs a replica woken."""
+    async def _wait_for_change(self) -> None:
+        """Until the service changes, or a request needs a replica woken."""
         change = asyncio.ensure_future(
             self._client.service(
                 self._service, tenant=self._tenant, after=self._seen, wait=REPORT_SECONDS
@@ -156,7 +156,10 @@ class ServiceWatcher:
         """Only for a service with a deployment, since an older server would refuse the field."""
         if not (expected := self._proxy.backends.expected.get(self._service)):
             return None
-        known, queued = {model for own in expected for model in own.models}, Counter[str]()
+        known, queued = (
+            {model for deployment in expected for model in deployment.models},
+            Counter[str](),
+        )
         for (model, *_), count in self._proxy.queue.lengths().items():
             queued[model if model in known else OTHER_MODEL if model else ""] += count
         return dict(queued.most_common(MOST_MODELS))

@@ -67,13 +67,15 @@ class BlockTree:
         has_extra = event.extra_keys or event.cache_salt
         for number, block_id in enumerate(event.block_hashes):
             if block_id not in self._blocks:
-                own = tokens[number * size : (number + 1) * size]
-                block = _Block(parent, own, len(own), event.extra(number) if has_extra else b"")
+                part = tokens[number * size : (number + 1) * size]
+                block = _Block(parent, part, len(part), event.extra(number) if has_extra else b"")
                 self._add(block_id, block, event.lora_name)
             parent = block_id
         if event.block_hashes and self._blocks[event.block_hashes[0]].last_key is None:
             root = block_keys.of_text(event.lora_name)
-            self._adopt(event.block_hashes[0], tokens, (own for own in recent if own.root == root))
+            self._adopt(
+                event.block_hashes[0], tokens, (sent for sent in recent if sent.root == root)
+            )
 
     def remove(self, event: BlockRemoved) -> None:
         """A block that was stored twice goes with its first copy: a hit can be reported as a store."""
@@ -120,11 +122,11 @@ class BlockTree:
     def _adopt(self, orphan: BlockId, tokens: bytes, recent: Iterable[Prompt]) -> None:
         """Find its place in a prompt. All before it is cached too, and is taken to go with its parent."""
         places: dict[bytes, Prompt] = {}  # by all that comes before it
-        for own in recent:
-            at = own.tokens.find(tokens[:PACKED_BLOCK])
+        for sent in recent:
+            at = sent.tokens.find(tokens[:PACKED_BLOCK])
             is_aligned = at > 0 and not at % (self.block_size * BYTES_PER_TOKEN)
-            if is_aligned and tokens.startswith(own.tokens[at : at + len(tokens)]):
-                places[own.tokens[:at]] = own
+            if is_aligned and tokens.startswith(sent.tokens[at : at + len(tokens)]):
+                places[sent.tokens[:at]] = sent
         if len(places) != 1:
             return
         ((before, prompt),) = places.items()

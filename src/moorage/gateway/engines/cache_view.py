@@ -30,12 +30,8 @@ class CacheView:
     """`adapters` gathers the names of those that the events mention."""
 
     def __init__(self, router: Router, worker: str, dialect: Events, adapters: set[str]) -> None:
-        self._router, self._worker, self._dialect, self._adapters = (
-            router,
-            worker,
-            dialect,
-            adapters,
-        )
+        self._router, self._worker = router, worker
+        self._dialect, self._adapters = dialect, adapters
         self.next = 0  # the number of the batch that is due
         self.is_trusted = True
         self.losses = 0

@@ -49,7 +49,9 @@ class Caches:
         if view := self._views.get(backend):
             hits = view.sent(prompt, hits, monotonic())
             if not view.is_trusted:
-                backend.sources.estimates("cache", "its events lack the prompts that it is sent")
+                backend.sources.mark_estimated(
+                    "cache", "its events lack the prompts that it is sent"
+                )
         return hits
 
     async def follow(self, backend: Backend) -> None:
@@ -60,7 +62,7 @@ class Caches:
             try:
                 await self._follow_once(backend)
             except (NoEvents, OSError) as error:
-                backend.sources.estimates("cache", str(error) or "it did not answer in time")
+                backend.sources.mark_estimated("cache", str(error) or "it did not answer in time")
             finally:
                 self.tokenizer.remove(backend)
                 if self._views.pop(backend, None) and not backend.is_removed:
@@ -78,14 +80,14 @@ class Caches:
             self.tokenizer.add(backend, dialect.name)
             return self._views[backend]
 
-        def go_on(view: CacheView) -> None:
+        def check(view: CacheView) -> None:
             if backend.is_removed:  # another worker may have its name by now
                 raise NoEvents("it has left")
             backend.stats.event_losses = losses + view.losses
             if view.is_trusted:
-                backend.sources.learns("cache", dialect.name)
+                backend.sources.mark_reported("cache", dialect.name)
 
-        await self._subscribe(backend.pool.host, ports, begin, go_on)
+        await self._subscribe(backend.pool.host, ports, begin, check)
 
 
 async def _discover(backend: Backend) -> tuple[Dialect, Events, EventPorts]:

@@ -17,10 +17,10 @@ MAX_PAGE = 4 * 2**20
 
 # A page has a thousand lines, of which five are wanted. A full parser would take 100 times as long.
 _SAMPLES = {
-    own.name: re.compile(
-        rb"\n(%b)(\{[^\n]*\})? +(\S+)" % "|".join(own.gauges[:5]).encode(), re.ASCII
+    dialect.name: re.compile(
+        rb"\n(%b)(\{[^\n]*\})? +(\S+)" % "|".join(dialect.gauges[:5]).encode(), re.ASCII
     )
-    for own in DIALECTS
+    for dialect in DIALECTS
 }
 
 
@@ -44,7 +44,7 @@ def read_page(page: bytes) -> tuple[str, LoadReport]:
             found = re.search(rb'[{,]%b="([^"]*)"' % gauges.rank.encode(), labels)
             figures, rank = by_rank[name.decode()], found[1] if found else b""
             figures[rank] = max(float(value), figures.get(rank, 0))
-        running, waiting, used, tokens, seconds = (own.values() for own in by_rank.values())
+        running, waiting, used, tokens, seconds = (ranks.values() for ranks in by_rank.values())
         try:
             return dialect.name, LoadReport(
                 running=int(sum(running)),
@@ -72,11 +72,11 @@ async def follow(
             if status != 200:
                 raise NoGauges(f"it answered {status}")
             engine, report = read_page(page)
-            backend.sources.learns("load", engine)
+            backend.sources.mark_reported("load", engine)
         except OSError as error:
-            backend.sources.estimates("load", str(error) or "it did not answer in time")
+            backend.sources.mark_estimated("load", str(error) or "it did not answer in time")
         except ValueError as error:
-            backend.sources.estimates("load", str(error)[:200])
+            backend.sources.mark_estimated("load", str(error)[:200])
             intervals = NO_ENGINE_INTERVALS if isinstance(error, NoGauges) else 1
         router.report_load(backend.name, report)
         pause = max(interval, len(workers) / READS_PER_SECOND)

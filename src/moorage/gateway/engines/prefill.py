@@ -59,8 +59,8 @@ class Prefill:
         self._request, self._done, self._reply = request, done, bytearray()
         self.is_under_way, self._fields, self._waited = True, fields, 0.0
         lines = headers.without_accept_encoding(request.lines)
-        own = replace(request, body=vllm.prefill_body(fields), lines=lines)
-        self.attempt = Attempt(self, backend, permit, own, peer)
+        first_leg = replace(request, body=vllm.prefill_body(fields), lines=lines)
+        self.attempt = Attempt(self, backend, permit, first_leg, peer)
 
     def tick(self, settings: Settings) -> None:
         self._waited += TICK

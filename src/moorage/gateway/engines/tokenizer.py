@@ -15,7 +15,7 @@ from moorage.gateway.http.requests import Request
 from moorage.gateway.upstream.backend import Backend
 
 TIMEOUT_SECONDS = 1  # and as long again for each MiB
-REST_SECONDS = 10  # for a worker that has not answered, and for all once several in a row have not
+COOLDOWN_SECONDS = 10  # for a worker that has not answered, and for all after FAILURES_IN_A_ROW
 FAILURES_IN_A_ROW = 3
 MAX_REPLY = 16 * 2**20
 
@@ -44,15 +44,15 @@ class Tokenizer:
         self.failures = 0
         self._workers: deque[Backend] = deque()
         self._engines: dict[Backend, str] = {}
-        self._resting: dict[Backend | None, float] = {}  # until when. None is all of them
-        self._in_a_row = 0
+        self._cooldowns: dict[Backend | None, float] = {}  # until when. None is all of them
+        self._failures_in_a_row = 0
 
     def add(self, backend: Backend, engine: str) -> None:
         self._workers.append(backend)
         self._engines[backend] = engine
 
     def remove(self, backend: Backend) -> None:
-        self._resting.pop(backend, None)
+        self._cooldowns.pop(backend, None)
         if self._engines.pop(backend, None):
             self._workers.remove(backend)
 
@@ -69,27 +69,29 @@ class Tokenizer:
 
     def _next(self, model: str | None) -> Backend | None:
         now = monotonic()
-        for _ in range(len(self._workers) if self._resting.get(None, 0) <= now else 0):
+        for _ in range(len(self._workers) if self._cooldowns.get(None, 0) <= now else 0):
             self._workers.rotate()
             backend = self._workers[0]
             models = backend.target.worker.models or backend.listed
-            if (not (model and models) or model in models) and self._resting.get(backend, 0) <= now:
+            if (not (model and models) or model in models) and self._cooldowns.get(
+                backend, 0
+            ) <= now:
                 return backend
         return None
 
     async def _ask(self, backend: Backend, request: Request, fields: Fields) -> bytes | None:
-        """Only a worker that is slow or away is rested. An error is quick, and may be the request's."""
+        """Only a worker that is slow or away cools down. An error may be the request's fault."""
         body = msgspec.json.encode({k: value for k, value in fields.items() if k in _PASSED_ON})
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS * (1 + len(body) / 2**20)):
                 status, reply = await backend.ask(b"/tokenize", body, MAX_REPLY, request)
         except OSError as error:
-            self._rest(backend)
+            self._start_cooldown(backend)
             return self._fail(backend, str(error) or "/tokenize did not answer in time")
-        self._in_a_row = 0
+        self._failures_in_a_row = 0
         with suppress(OverflowError, *prompts.UNREADABLE):
             tokens = block_keys.pack(_decode_reply(reply).tokens)
-            backend.sources.learns("tokens", self._engines.get(backend, ""))
+            backend.sources.mark_reported("tokens", self._engines.get(backend, ""))
             return tokens
         is_refused = status in (400, 401, 403, 413, 422) or (status == 404 and b"model" in reply)
         return self._fail(
@@ -99,13 +101,13 @@ class Tokenizer:
     def _fail(self, backend: Backend, why: str | None) -> bytes | None:
         self.failures += 1
         if why:
-            backend.sources.estimates("tokens", why)
+            backend.sources.mark_estimated("tokens", why)
         return None
 
-    def _rest(self, backend: Backend) -> None:
+    def _start_cooldown(self, backend: Backend) -> None:
         now = monotonic()
-        if backend in self._engines and self._resting.get(backend, 0) <= now:
-            self._resting[backend] = now + REST_SECONDS
-            self._in_a_row += 1
-            if self._in_a_row >= FAILURES_IN_A_ROW:
-                self._resting[None] = now + REST_SECONDS
+        if backend in self._engines and self._cooldowns.get(backend, 0) <= now:
+            self._cooldowns[backend] = now + COOLDOWN_SECONDS
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= FAILURES_IN_A_ROW:
+                self._cooldowns[None] = now + COOLDOWN_SECONDS

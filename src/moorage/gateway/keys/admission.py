@@ -7,14 +7,14 @@ from moorage.gateway.http.local_replies import LocalReply
 from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.http.requests import Request
 from moorage.gateway.keys import rewriting
-from moorage.gateway.usage.limits import RecentUse
+from moorage.gateway.usage.limits import RateLimiter
 from moorage.gateway.usage.meter import Meter
 
 
 def admit(
-    request: Request, key: NamedKey, use: RecentUse, meter: Meter
+    request: Request, key: NamedKey, limiter: RateLimiter, meter: Meter
 ) -> LocalReply | Fields | None:
-    """A refusal, or else the body's fields if they were read. `meter` then counts it against `use`."""
+    """A refusal, or else the body's fields if they were read. What is admitted is counted."""
     is_inference = inference_routes.is_inference(request.method, request.path)
     if (is_inference or meter.model) and not key.may_use(meter.model):
         known = ", ".join(sorted(key.models))
@@ -27,5 +27,5 @@ def admit(
             fields, meter.removes_chunk = rewriting.rewrite(request, key.name)
         except prompts.UNREADABLE as error:
             return local_replies.not_json(error)
-    over = meter.count_against(key, use)
+    over = meter.count_against(key, limiter)
     return local_replies.rate_limited(*over) if over else fields

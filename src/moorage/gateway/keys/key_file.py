@@ -33,9 +33,7 @@ class ApiKeys:
             raise file_error(str(path), None, "has no key, so nobody could be let in")
 
     def _add(self, secret: str, *settings: str) -> None:
-        if _SETTING.search(
-            secret
-        ):  # or a line that was wrapped would make a key that anyone can guess
+        if _SETTING.search(secret):  # a wrapped line must not become a key that is easy to guess
             raise InvalidInput("must start with the key itself, and a space before each setting")
         named = _named(settings) if settings else None
         if named and _limits(self._by_name.setdefault(named.name, named)) != _limits(named):

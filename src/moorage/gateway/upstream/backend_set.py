@@ -43,8 +43,8 @@ class BackendSet:
         self._settings, self._router, self._tls, self._changed = settings, router, tls, changed
         if settings.health_path is not None:
             self.followers.append(
-                lambda own: model_listings.follow(
-                    own, settings.health_interval, self._listed, self.by_name
+                lambda backend: model_listings.follow(
+                    backend, settings.health_interval, self._listed, self.by_name
                 )
             )
 
@@ -62,7 +62,7 @@ class BackendSet:
                 self.by_name[name].update(target)
                 self._router.put_worker(target.worker)
         self._note_models()
-        self.have_roles = any(own.worker.role != "both" for own in wanted.values())
+        self.have_roles = any(target.worker.role != "both" for target in wanted.values())
         if self._settings.service:
             served = (model for target in wanted.values() for model in target.worker.models)
             self.known_models = dict.fromkeys(islice(chain(served, self.known_models), MAX_MODELS))
@@ -90,16 +90,13 @@ class BackendSet:
         self.set(chain.from_iterable(self._by_service.values()))
 
     def expected_models(self) -> list[str]:
-        return [model for own in chain(*self.expected.values()) for model in own.models]
+        return [model for e in chain(*self.expected.values()) for model in e.models]
 
     def hold_for(self, model: str | None) -> float:
         """For how many seconds a request with no worker may wait for a deployment to start one."""
-        serving = (
-            e
-            for e in chain(*self.expected.values())
-            if not (model and e.models) or model in e.models
-        )
-        return max((own.within for own in serving), default=0)
+        expected = chain(*self.expected.values())
+        serving = (e for e in expected if not (model and e.models) or model in e.models)
+        return max((e.within for e in serving), default=0)
 
     def tick(self, in_flight: Iterable[Backend]) -> None:
         """A removed worker is checked until it is idle, since it may freeze before then."""
@@ -125,7 +122,7 @@ class BackendSet:
             self._checkers[backend] = HealthChecker(
                 backend, path, settings, self._router, self._checked, self.by_name
             )
-        self._following[backend] = [asyncio.create_task(each(backend)) for each in self.followers]
+        self._following[backend] = [asyncio.create_task(run(backend)) for run in self.followers]
         for task in self._following[backend]:
             task.add_done_callback(_log_fault)
         log.info("worker joined", worker=backend.name, url=target.url)

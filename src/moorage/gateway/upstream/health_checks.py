@@ -53,13 +53,13 @@ class HealthChecker:
         interval = self._settings.health_interval
         for turn in count():
             every = math.ceil(len(self._workers) / (CONNECTS_PER_SECOND * interval)) or 1
-            if self._failures or not turn % every or not await self._passes_on_kept(path):
+            if self._failures or not turn % every or not await self._check_pooled(path):
                 await self._check(path)
             checked(self._backend)
             await asyncio.sleep(min(interval, RECHECK_SECONDS) if self._failures else interval)
 
-    async def _passes_on_kept(self, path: bytes) -> bool:
-        """Only a new connection shows that a worker takes them, but among many those cost too much."""
+    async def _check_pooled(self, path: bytes) -> bool:
+        """True if it passes on a pooled connection. With many workers, new ones cost too much."""
         self._unanswered = self._unanswered or 0
         with suppress(OSError):
             async with asyncio.timeout(self._settings.connect_timeout):

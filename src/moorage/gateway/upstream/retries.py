@@ -70,9 +70,7 @@ class RetryState(Struct, frozen=True):
     last_permit: Permit | None = None
     last_error: LocalReply | None = None
     was_dropped: bool = False  # a worker closed a reused connection without a reply
-    may_do_harm: bool = (
-        False  # the request may be the cause, so the client is told not to repeat it
-    )
+    may_do_harm: bool = False  # it may be the cause, so the client is told not to repeat it
 
     def after(self, failure: Failure, backend: Backend, permit: Permit, sends: int) -> "RetryState":
         return structs.replace(

@@ -17,13 +17,13 @@ class Sources:
         self.shown: dict[Subject, str] = {}
         self.known: set[Subject] = set()
 
-    def learns(self, subject: Subject, engine: str) -> None:
+    def mark_reported(self, subject: Subject, engine: str) -> None:
         if subject not in self.known:
             self.known.add(subject)
             log.info(f"worker reports its {subject}", worker=self._worker, engine=engine)
         self.shown[subject] = engine
 
-    def estimates(self, subject: Subject, why: str) -> None:
+    def mark_estimated(self, subject: Subject, why: str) -> None:
         """A worker that has never reported its load may be no engine at all, which is no fault."""
         shown = f"estimate: {why}"
         if subject in self.known or (subject != "load" and self.shown.get(subject) != shown):

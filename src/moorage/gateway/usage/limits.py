@@ -14,7 +14,7 @@ class OverLimit(NamedTuple):
     retry_after: int  # seconds
 
 
-class RecentUse:
+class RateLimiter:
     """A request's tokens are known only at its end, so it is let in while any are left."""
 
     def __init__(self) -> None:

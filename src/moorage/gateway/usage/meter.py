@@ -11,7 +11,7 @@ from moorage.gateway.http.named_key import NamedKey
 from moorage.gateway.http.replies import ReplyReader
 from moorage.gateway.http.requests import Request
 from moorage.gateway.usage import reply_usage
-from moorage.gateway.usage.limits import OverLimit, RecentUse
+from moorage.gateway.usage.limits import OverLimit, RateLimiter
 from moorage.gateway.usage.records import End, UsageRecord
 from moorage.gateway.usage.reply_usage import ReplyUsage, Tokens
 
@@ -29,7 +29,7 @@ class Meter:
     # Defaults on the class cost nothing for each request.
     worker: str | None = None  # the last that was tried
     removes_chunk = False  # the client has not asked for the chunk of usage
-    _use: RecentUse | None = None
+    _limiter: RateLimiter | None = None
     _estimate: int | None = None  # of the prompt's tokens
     _first_byte: float | None = None
     _whole: bytes | None = None  # the reply, if it was short and came at once
@@ -42,9 +42,9 @@ class Meter:
     def header(self) -> bytes:
         return _HEADER % self._number
 
-    def count_against(self, key: NamedKey, use: RecentUse) -> OverLimit | None:
-        over = use.begin(key, self.prompt_estimate(), self._arrived)
-        self._use = None if over else use
+    def count_against(self, key: NamedKey, limiter: RateLimiter) -> OverLimit | None:
+        over = limiter.begin(key, self.prompt_estimate(), self._arrived)
+        self._limiter = None if over else limiter
         return over
 
     def _costs_tokens(self) -> bool:
@@ -82,10 +82,10 @@ class Meter:
         if self._estimate is None and self.worker is not None:
             self.prompt_estimate()
         self._request.body = b""
-        if self._use is not None and self._request.key:
+        if self._limiter is not None and self._request.key:
             tokens, _ = self._tokens()
             more = tokens.prompt + tokens.output - self.prompt_estimate()
-            self._use.end(self._request.key, more, self._ended)
+            self._limiter.end(self._request.key, more, self._ended)
 
     def _tokens(self) -> tuple[Tokens, bool]:
         """What a worker has refused or failed costs nothing. What a client has left costs an estimate."""
@@ -104,12 +104,8 @@ class Meter:
     def record(self, clock_offset: float) -> UsageRecord:
         """`clock_offset` is the time of day less the monotonic time."""
         (prompt, cached, output), is_estimate = self._tokens()
-        key, arrived, end, first_byte = (
-            self._request.key,
-            self._arrived,
-            self._end,
-            self._first_byte,
-        )
+        key, end = self._request.key, self._end
+        arrived, first_byte = self._arrived, self._first_byte
         return UsageRecord(
             datetime.fromtimestamp(arrived + clock_offset, UTC),
             f"{_PROCESS}-{self._number}",

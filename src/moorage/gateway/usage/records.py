@@ -60,9 +60,8 @@ class UsageLog:
             with path.open("a+b", buffering=0) as file:
                 if file.seekable() and file.tell():
                     file.seek(-1, os.SEEK_END)
-                    file.write(
-                        b"\n" * (file.read(1) != b"\n")
-                    )  # a crash may have cut its last line
+                    if file.read(1) != b"\n":  # a crash has cut its last line
+                        file.write(b"\n")
         except OSError as error:
             raise file_error(str(path), None, f"cannot be written: {error.strerror}") from None
 
@@ -75,7 +74,7 @@ class UsageLog:
     def _encode(self) -> None:
         finished, self._finished, offset = self._finished, [], time.time() - time.monotonic()
         if len(self._unwritten) < MAX_UNWRITTEN:
-            self._unwritten += _encode_lines([each.record(offset) for each in finished])
+            self._unwritten += _encode_lines([meter.record(offset) for meter in finished])
         else:
             self.dropped += len(finished)
 

@@ -97,8 +97,8 @@ class ReplyUsage:
 
     def tokens(self) -> Tokens:
         """The usage of the whole request, or else the sum of its choices'."""
-        own = self._by_choice
-        return own.get(None) or Tokens(*map(sum, zip(*own.values(), strict=True)))
+        by_choice = self._by_choice
+        return by_choice.get(None) or Tokens(*map(sum, zip(*by_choice.values(), strict=True)))
 
     def may_pass(self, chunk: bytes) -> bool:
         """Whether a chunk, with its HTTP framing, is whole events with no usage. It is then counted."""
