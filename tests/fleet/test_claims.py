@@ -279,3 +279,21 @@ def test_a_waiter_that_needs_no_resource_takes_no_node_from_the_others(clock):
     clock.now += 90
     fleet.tick()
     assert fleet.place(Workload("next", gpu=1, selector="!zone")).node == "n0"
+
+
+def test_cpu_that_comes_along_with_a_guarantee_of_gpus_is_not_borrowed(clock):
+    fleet = fleet_of(clock, 1)
+    fleet.put_tenant("a", guarantee={"gpu": 4}), fleet.put_tenant("b", guarantee={"cpu": 4})
+    submit(fleet, "a", 1, cpu=3), submit(fleet, "b", 1, cpu=3), submit(fleet, "c", 1, cpu=3)
+    borrowed = {share.name: share.borrowed for share in fleet.shares()}
+    assert borrowed == {"a": {}, "b": {"gpu": 1_000}, "c": {"cpu": 3_000, "gpu": 1_000}}
+
+
+def test_backfill_starts_once_more_will_be_free_at_the_reserved_time(clock):
+    fleet = fleet_of(clock, 1)
+    submit(fleet, "x", 4, preemptible=False, time_limit=HOUR)
+    submit(fleet, "y", 2, preemptible=False, grace=60)
+    submit(fleet, "head", 6), submit(fleet, "small", 2)
+    assert fleet.placement("small", tenant="s").state == "queued"
+    fleet.stop("y", tenant="y")  # which will be gone by then, and has not left yet
+    assert fleet.placement("small", tenant="s").state == "reserved"

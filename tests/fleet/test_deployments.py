@@ -387,3 +387,37 @@ def test_an_update_leaves_the_replicas_apart(clock):
     for version in range(4):
         apply(fleet, version=version), settle(fleet)
         assert sorted(placement.node for placement in fleet.placements()) == ["a", "b"]
+
+
+def test_a_worker_that_was_asked_to_pause_still_finishes_its_requests(fleet):
+    apply(fleet, 1), settle(fleet)
+    gateway = Gateway(fleet)
+    gateway.beat(), fleet.update_node("a", agent="runs")
+    fleet.pause("d-0"), fleet.stop("d-0")
+    assert fleet.placement("d-0").finishing
+
+
+@pytest.mark.parametrize("has_restarted", [False, True])
+def test_a_late_report_frees_no_worker_that_the_gateway_was_told_of_since(clock, has_restarted):
+    fleet = Fleet([Node("a", cpu=4, address="10.0.0.1")], clock=clock)
+    apply(fleet, 1), settle(fleet)
+    gateway = Gateway(fleet)
+    gateway.beat()
+    late = {"traffic": [Traffic("d-0", "a", 0)], "seen": gateway.seen}
+    fleet.scale("d", 2), settle(fleet)
+    assert gateway.beat() == ["d-0", "d-1"]
+    fleet.scale("d", 1)
+    gateway.fleet = fleet = restarted(fleet, clock) if has_restarted else fleet
+    fleet.gateway_heartbeat("g", "chat", **late)
+    assert fleet.placement("d-1").finishing
+    gateway.beat()
+    assert not fleet.placement("d-1").finishing
+
+
+def test_new_metadata_keeps_the_priority_that_a_replica_was_given(fleet):
+    fleet.drain("a"), fleet.drain("b"), fleet.drain("c")
+    apply(fleet, 1, preemptible=True)
+    fleet.set_priority("d-0", 4), fleet.undrain("a"), settle(fleet)
+    apply(fleet, 1, preemptible=True, metadata={"gateway/cap": 2})
+    now = fleet.placement("d-0").request.to_dict()
+    assert (now["priority"], now["metadata"]) == (4, {"gateway/cap": "2"})

@@ -30,6 +30,7 @@ class AgentReports:
 class GatewayReport:
     """A gateway's last report, and the `workers` that it had then or was given in answer.
 
+    A report that was made before the change `told_change` may lack a worker that it has now.
     `queued` counts its waiting requests by model, with "" for any. An older gateway does not say.
     """
 
@@ -37,6 +38,7 @@ class GatewayReport:
     traffic: tuple[Traffic, ...]
     queued: Mapping[str, int] | None = None
     workers: frozenset[str] = frozenset()
+    told_change: int = 0
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,8 @@ def _share(state: FleetState, name: Name, queued: int) -> TenantShare:
     for placement in state.placements.values() if name is None else ():  # quotas do not count those
         if placement.tenant is None and placement.node is not None:
             used.update(usage_of(spec_in(placement), placement))
-    borrowed = Counter({r: use.get(r, 0) - guarantee.get(r, 0) for r in guarantees.resources})
+    bounds = guarantees.bounds(name) or dict.fromkeys(guarantees.resources, 0)
+    borrowed = Counter({resource: use.get(resource, 0) - n for resource, n in bounds.items()})
     return TenantShare(
         name=name,
         parent=tenant.parent if tenant else None,

@@ -125,8 +125,9 @@ def _amend(state: FleetState, placement: Placement, revision: Revision) -> None:
     """Give it what needs no restart: its `ready` check, and the metadata for gateways."""
     members = starting.members_of(revision, placement.request.labels[REPLICA])
     steady = placement.workload.partition("~")[0]
-    life = next((spec_of(member).life for member in members if member.name == steady), None)
-    if life is None or life == spec_in(placement).life:
+    own = spec_in(placement).life
+    new = next((spec_of(member).life for member in members if member.name == steady), own)
+    if (life := structs.replace(own, ready=new.ready, metadata=new.metadata)) == own:
         return
     if placement.state == "queued":
         lifecycle.end(state, placement, "released")  # it is made again

@@ -83,6 +83,8 @@ class Reservations:
             start = (
                 math.inf if reservation is None or reservation.start is None else reservation.start
             )
+            if reservation and after <= start < before and account in reservation.specs:
+                state.room_freed(account, None)  # more will be free at the start, to backfill
             if spec.terms or state.engine.affinity.required_rules:
                 head.is_stale = True
             elif is_limited and new.tenant == spec.tenant and -math.inf in (before, after):

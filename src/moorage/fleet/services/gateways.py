@@ -83,7 +83,7 @@ def heartbeat(
     seen: int,
     queued: Mapping[str, int] | None,
 ) -> Service:
-    """A report can arrive late. One made before the gateway was last told of a node frees nothing."""
+    """A report can arrive late. One made before the gateway was last told of a worker frees nothing."""
     tenant, name = key = _own(state, key, instance)
     old = state.gateways.get(key)
     if old is None and len(state.gateways) >= limits.GATEWAYS:
@@ -98,13 +98,20 @@ def heartbeat(
         state.timing.monotonic(), tuple(traffic), queued
     )
     answer = service(state, (tenant, followed))
-    workers = {sent.worker for sent in traffic} | {worker.workload for worker in answer.workers}
+    workers = {sent.worker for sent in traffic}
+    is_told = any(worker.workload not in workers for worker in answer.workers)
+    workers.update(worker.workload for worker in answer.workers)
+    told_change = before.told_change if before else state.journal.last
     reported, handed = {sent.node for sent in traffic}, {worker.node for worker in answer.workers}
     nodes = reported | handed
     if old is not None and not old.told_change <= seen <= state.journal.last:
         nodes.update(old.nodes)
-        workers.update(before.workers if before else ())
-    state.gateway_reports[key] = replace(heard, workers=frozenset(workers))
+    if old is not None and not told_change <= seen <= state.journal.last:
+        # After a restart it is not known which workers it was told of.
+        every = state.services.workers.get((tenant, followed), {}).values()
+        workers.update(before.workers if before else (worker.workload for worker in every))
+    told_change = state.journal.last if is_told else told_change
+    state.gateway_reports[key] = replace(heard, workers=frozenset(workers), told_change=told_change)
     if old is None or handed - reported or (old.service, set(old.nodes)) != (followed, nodes):
         new = Gateway(
             name=name,
