@@ -9,6 +9,7 @@ from moorage.fleet import kinds
 from tests import invariants
 
 QUOTA = {"acme": 16_000}  # millicores
+PARENTS = {"vision": "lab", "nlp": "lab"}
 
 
 class History:
@@ -64,10 +65,10 @@ def used(placements):
     for each in placements:
         wanted = each.request.resources
         if is_asleep(each):
-            total["memory"] += wanted["memory"] // 2
+            total["memory"] += wanted.get("memory", 0) // 2
         else:
             total["cpu"] += wanted["cpu"]
-            total["memory"] += wanted["memory"]
+            total["memory"] += wanted.get("memory", 0)
         for index in each.gpus:
             total[index] += each.gpu_share
     return total
@@ -83,7 +84,8 @@ def accounts(state, machines, asleep):
             asleep.discard(each.id)
         if each.node:
             by_node[each.node].append(each)
-            held[each.tenant] += each.request.resources["cpu"]
+            for tenant in (each.tenant, PARENTS.get(each.tenant)):
+                held[tenant] += each.request.resources["cpu"]
             assert machines[each.node].node.tenant in (None, each.tenant), (
                 "on another tenant's node"
             )
@@ -104,10 +106,10 @@ def accounts(state, machines, asleep):
                 "an account has leaked"
             )
             assert real[resource] <= has[resource], "overbooked"
-        assert account.devices == [1_000 - total[i] for i in range(has["gpu"] // 1_000)], (
-            "a device has leaked"
-        )
-        assert min(account.devices) >= 0, "a device is overbooked"
+        left = [1_000 - total[i] for i in range(has["gpu"] // 1_000)]
+        usable = [0 if i in account.held_gpus else free for i, free in enumerate(left)]
+        assert account.devices == usable, "a device has leaked"
+        assert min(left) >= 0, "a device is overbooked"
     counted = {tenant: amounts["cpu"] for tenant, amounts in state.quotas.held.by_tenant.items()}
     assert counted == {tenant: cpu for tenant, cpu in held.items() if tenant}, "a quota has leaked"
 
@@ -122,14 +124,25 @@ def world(history, machines):
                 assert id not in machine.paused, "shown as running while it is paused"
 
 
-def drained(fleet, state, machines, gateways):
-    for name in state.held:
-        if fleet.drain_status(name).state == "drained":
-            machine = machines[name]
-            assert not machine.processes | machine.starting, "drained, with a process there"
-            if not state.engine.accounts[name].fenced_by:
-                nodes = {node for each in gateways for _, node in each.workers + each.open}
-                assert name not in nodes, "drained, while a gateway sends there"
+def said_to_be_drained(fleet, state):
+    """Each is a node and one of its GPUs, or None for all of the node."""
+    gpus = ((name, gpu) for name in state.gpus_held for gpu in state.node(name).held_gpus)
+    return [
+        *((name, None) for name in state.held if fleet.drain_status(name).state == "drained"),
+        *((n, gpu) for n, gpu in gpus if fleet.drain_status(n, gpus=[gpu]).state == "drained"),
+    ]
+
+
+def drained(said, state, machines, gateways):
+    for name, gpu in said:
+        processes = (machines[name].processes | machines[name].starting).values()
+        if gpu is not None:
+            assert all(gpu not in own.gpus for own in processes), "a GPU is drained, and in use"
+            continue
+        assert not processes, "drained, with a process there"
+        if not state.engine.accounts[name].fenced_by:
+            is_used = any(name in gateway.nodes() for gateway in gateways)
+            assert not is_used, "drained, while a gateway sends there"
 
 
 def followed(leader, standby):

@@ -34,7 +34,7 @@ class Replicas:
         booked = Counter()
         for own in (placement for placement in self.live.values() if placement.node):
             ports = own.port, own.rank and own.rank.index == 0 and own.rank.port
-            booked.update((self._addresses[own.node], port) for port in ports if port)
+            booked.update((self._addresses.get(own.node, own.node), port) for port in ports if port)
         assert max(booked.values(), default=1) == 1, f"a port is booked twice: {booked}"
 
     def _copies(self, record, live):

@@ -74,6 +74,9 @@ class Gateway:
         self.name, self._machines, self.seen, self.asked = name, machines, 0, 0
         self.workers, self.open = [], []  # endpoints, and those with the id of the process
 
+    def nodes(self):
+        return {worker.node for worker in (*self.workers, *(worker for worker, _ in self.open))}
+
     def process_of(self, worker):
         machine = self._machines[worker.node]
         own = (
@@ -100,62 +103,8 @@ class Gateway:
         self.workers, self.seen = service.workers, service.last_change
 
 
-class DeploymentSimulation:
-    def __init__(self, seed, folder, reload_every, **classes):
-        rng = self.rng = random.Random(seed)
-        self.now, self.steps, self.reload_every = 1_000.0, 0, reload_every
-        self.causes, self.messages, self.replicas = Counter(), [], Replicas(ADDRESSES)
-        self.machines = {name: Machine(name, self.stopped) for name in ADDRESSES}
-        self.gateways = [Gateway(name, self.machines) for name in ("g0", "g1")]
-        self.speakers = [*self.machines.values(), *self.gateways]
-        options = {
-            "clock": lambda: self.now,
-            "strategy": rng.choice(("binpack", "spread", "tight")),
-        }
-        self.server = Server(Path(folder, "fleet.db"), options, self.stored, **classes)
-        self.call = self.server.call
-        own = {
-            "cpu": 6,
-            "ports": "20000-20005",
-            "runner": "process",
-            "agent": "runs",
-            "heartbeat": True,
-        }
-        self.call("apply", nodes=[Node(name, address=at, **own) for name, at in ADDRESSES.items()])
-        self.server.commit()
-
-    def run(self, steps):
-        weights = {
-            self.apply: 1, self.verb: 0.7, self.job: 0.3, self.hold: 0.6, self.send: 30,
-            self.deliver: 5, self.progress: 12, self.request: 8, self.server.commit: 25,
-            self.time_passes: 5, self.crash: 0.3, self.cut_off: 0.2, self.store_fails: 0.2,
-        }  # fmt: skip
-        leaning = [weight * self.rng.choice((0.3, 1, 1, 2)) for weight in weights.values()]
-        for action in self.rng.choices(list(weights), leaning, k=steps):
-            self.steps += 1
-            action()
-            if not self.steps % self.reload_every:
-                self.time_passes(0)
-                self.server.commit()
-                checks.reloaded(self.server.fleet, self.server.loaded().fleet)
-        self.settle()
-
-    def stored(self, _, changes):
-        for change in changes:
-            self.replicas.take(change)
-            self.causes[change.cause] += 1
-            if change.cause == "stopping":
-                self.causes[f"stopping: {getattr(change.value, 'cause', '')}"] += 1
-
-    def stopped(self, placement):
-        is_in_use = any(
-            placement.id
-            in (*map(gateway.process_of, gateway.workers), *(id for _, id in gateway.open))
-            for gateway in self.gateways
-        )
-        assert not is_in_use or self.now >= placement.stop_by, f"a request was cut: {placement}"
-
-    # Callers
+class DeploymentActions:
+    """What callers, `runners` and `chat_gateways` do about deployments."""
 
     def deployment(self, name, program):
         rng = self.rng
@@ -179,9 +128,13 @@ class DeploymentSimulation:
         program = self.rng.choice(("good", "good", "good", "good", "exits", "hangs"))
         self.call("apply", deployments=[self.deployment(self.rng.choice(list(SHAPES)), program)])
 
-    def verb(self):
+    def change_a_deployment(self):
         rng, name = self.rng, self.rng.choice(list(SHAPES))
-        workloads = [placement.workload for placement in self.replicas.live.values()] or ["none"]
+        workloads = [
+            p.workload
+            for p in self.replicas.live.values()
+            if p.node in self.runners and not p.tenant
+        ] or ["none"]
         self.call(
             *rng.choice(
                 (
@@ -189,11 +142,108 @@ class DeploymentSimulation:
                     ("rollback", name),
                     ("scale", name, rng.randrange(4)),
                     ("stop", rng.choice(workloads)),
-                    ("move", rng.choice(workloads), rng.choice(list(ADDRESSES))),
+                    ("move", rng.choice(workloads), rng.choice(list(self.runners))),
                     *[("remove_deployment", name)] * (rng.random() < 0.3),
                 )
             )
         )
+
+    def load(self):
+        machine = self.rng.choice(list(self.runners.values()))
+        if loading := sorted(machine.processes.keys() - machine.ready):
+            machine.progress(self.rng.choice(loading))
+
+    def crash(self):
+        machine = self.rng.choice(list(self.runners.values()))
+        if machine.processes:
+            machine.exit(self.rng.choice(sorted(machine.processes)), self.rng.choice((0, -9)))
+
+    def chat(self):
+        gateway = self.rng.choice(self.chat_gateways)
+        if gateway.workers and len(gateway.open) < 4 and self.rng.random() < 0.5:
+            worker = self.rng.choice(gateway.workers)
+            gateway.open += [(worker, id) for id in [gateway.process_of(worker)] if id]
+        elif gateway.open:
+            gateway.open.pop(0)
+
+    def stopped(self, placement):
+        is_in_use = any(
+            placement.id
+            in (*map(gateway.process_of, gateway.workers), *(id for _, id in gateway.open))
+            for gateway in self.chat_gateways
+        )
+        assert not is_in_use or self.now >= placement.stop_by, (
+            f"a request was cut: {placement.workload}, {placement.cause}"
+        )
+
+    def converge(self):
+        self.call("apply", deployments=[self.deployment(name, "good") for name in SHAPES])
+        for _ in range(600):
+            for speaker in self.speakers:
+                getattr(speaker, "open", []).clear()
+                for id in list(speaker.processes) if speaker.name in self.runners else ():
+                    speaker.progress(id)
+                call, report, then = speaker.beat()
+                self.call(*call, **report, then=then)
+            self.time_passes(1)
+            self.server.commit()
+            running = {id for machine in self.runners.values() for id in machine.processes}
+            states = {own.state for own in self.server.fleet.deployments()}
+            if self.replicas.have_converged(running) and states == {"ready"}:
+                return
+        raise AssertionError(
+            f"the replicas never converge: {[d.cause for d in self.server.fleet.deployments()]}"
+        )
+
+
+class DeploymentSimulation(DeploymentActions):
+    def __init__(self, seed, folder, reload_every, **classes):
+        rng = self.rng = random.Random(seed)
+        self.now, self.steps, self.reload_every = 1_000.0, 0, reload_every
+        self.causes, self.messages, self.replicas = Counter(), [], Replicas(ADDRESSES)
+        self.runners = {name: Machine(name, self.stopped) for name in ADDRESSES}
+        self.chat_gateways = [Gateway(name, self.runners) for name in ("g0", "g1")]
+        self.speakers = [*self.runners.values(), *self.chat_gateways]
+        options = {
+            "clock": lambda: self.now,
+            "strategy": rng.choice(("binpack", "spread", "tight")),
+        }
+        self.server = Server(Path(folder, "fleet.db"), options, self.stored, **classes)
+        self.call = self.server.call
+        own = {
+            "cpu": 6,
+            "ports": "20000-20005",
+            "runner": "process",
+            "agent": "runs",
+            "heartbeat": True,
+        }
+        self.call("apply", nodes=[Node(name, address=at, **own) for name, at in ADDRESSES.items()])
+        self.server.commit()
+
+    def run(self, steps):
+        weights = {
+            self.apply: 1, self.change_a_deployment: 0.7, self.job: 0.3, self.hold: 0.6, self.send: 30,
+            self.deliver: 5, self.load: 12, self.chat: 8, self.server.commit: 25,
+            self.time_passes: 5, self.crash: 0.3, self.cut_off: 0.2, self.store_fails: 0.2,
+        }  # fmt: skip
+        leaning = [weight * self.rng.choice((0.3, 1, 1, 2)) for weight in weights.values()]
+        for action in self.rng.choices(list(weights), leaning, k=steps):
+            self.steps += 1
+            action()
+            if not self.steps % self.reload_every:
+                self.time_passes(0)
+                self.server.commit()
+                checks.reloaded(self.server.fleet, self.server.loaded().fleet)
+        self.settle()
+
+    def stored(self, _, changes):
+        for change in changes:
+            self.replicas.take(change)
+            self.causes[change.cause] += 1
+            if change.cause == "stopping":
+                self.causes[f"stopping: {getattr(change.value, 'cause', '')}"] += 1
+
+    # Callers
 
     def job(self):
         urgent = {"cpu": 6, "priority": 1, "wait": True, "time_limit": 30, "command": "good"}
@@ -222,26 +272,8 @@ class DeploymentSimulation:
                 self.call(*call, **report, then=then if roll < 0.9 else None)
             del self.messages[:-5]
 
-    def progress(self):
-        machine = self.rng.choice(list(self.machines.values()))
-        if loading := sorted(machine.processes.keys() - machine.ready):
-            machine.progress(self.rng.choice(loading))
-
-    def request(self):
-        gateway = self.rng.choice(self.gateways)
-        if gateway.workers and len(gateway.open) < 4 and self.rng.random() < 0.5:
-            worker = self.rng.choice(gateway.workers)
-            gateway.open += [(worker, id) for id in [gateway.process_of(worker)] if id]
-        elif gateway.open:
-            gateway.open.pop(0)
-
-    def crash(self):
-        machine = self.rng.choice(list(self.machines.values()))
-        if machine.processes:
-            machine.exit(self.rng.choice(sorted(machine.processes)), self.rng.choice((0, -9)))
-
     def cut_off(self):
-        for machine in self.machines.values():
+        for machine in self.runners.values():
             machine.is_connected = self.rng.random() < 0.8
 
     def time_passes(self, seconds=None):
@@ -256,20 +288,4 @@ class DeploymentSimulation:
         self.messages.clear()
         for name in ADDRESSES:
             self.call("undrain", name)
-        self.call("apply", deployments=[self.deployment(name, "good") for name in SHAPES])
-        for _ in range(600):
-            for speaker in self.speakers:
-                getattr(speaker, "open", []).clear()
-                for id in list(getattr(speaker, "processes", ())):
-                    speaker.progress(id)
-                call, report, then = speaker.beat()
-                self.call(*call, **report, then=then)
-            self.time_passes(1)
-            self.server.commit()
-            running = {id for machine in self.machines.values() for id in machine.processes}
-            states = {own.state for own in self.server.fleet.deployments()}
-            if self.replicas.have_converged(running) and states == {"ready"}:
-                return
-        raise AssertionError(
-            f"the replicas never converge: {[d.cause for d in self.server.fleet.deployments()]}"
-        )
+        self.converge()

@@ -29,7 +29,7 @@ class Server:
         stored = {key: value for key, value in options.items() if key not in self.clocks}
         self.settings = Settings(fleet=SETTINGS | stored, events_kept=1)
         self.store.lead("")
-        self.restarts = 0
+        self.restarts = self.calls = 0
         self.restart()
 
     def loaded(self):
@@ -44,6 +44,7 @@ class Server:
         self.fleet.__class__ = self.fleet_class  # the server builds its own
 
     def call(self, verb, *arguments, then=None, **options):
+        self.calls += 1
         with suppress(Conflict, NotFound, Unplaceable):
             answer = getattr(self.fleet, verb)(*arguments, **options)
             if then is not None:
@@ -51,7 +52,7 @@ class Server:
 
     def commit(self, *, lands=True, is_heard=True):
         async def write(batch):
-            if lands:
+            if lands and batch.rows:
                 self.store.commit(batch)
                 self.standby.follow_events(batch.last, batch.events)
                 self.standby.follow_rows(
@@ -63,12 +64,14 @@ class Server:
             if not (lands and is_heard):
                 raise LostCommit
 
+        is_dirty = self.leader.is_dirty
         try:
             self.leader.commit(write).send(None)
         except LostCommit:
             self.restart()
         except StopIteration:
-            checks.followed(self.state, state_of(self.standby.fleet))
+            if is_dirty:
+                checks.followed(self.state, state_of(self.standby.fleet))
             answers, self.answers = self.answers, []
             for then, answer in answers:
                 then(answer)

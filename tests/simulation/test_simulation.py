@@ -25,6 +25,13 @@ def test_nothing_goes_wrong_in_a_short_batch():
     assert [cause for cause in happened.split() if causes[cause] < 5] == []
 
 
+def test_nothing_goes_wrong_with_every_feature_on():
+    causes = sum((simulate(seed, 3_000, kind="everything") for seed in range(6)), Counter())
+    stops = [f"stopping: {cause}" for cause in ("preempted", "updated", "gang", "deadline")]
+    happened = [*stops, "gang placed", "gpus_held", "planned", "paused", "lost", "finished"]
+    assert [cause for cause in happened if not causes[cause]] == []
+
+
 def test_a_reload_after_every_step_equals_the_live_fleet():
     assert simulate(99, 1_500, reload_every=1)["placed"] > 10
 

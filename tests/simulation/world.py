@@ -3,7 +3,7 @@
 from moorage import Node, Traffic
 
 GIB = 2**30
-SERVICE = "chat"
+SERVICE = "search"
 
 
 class Machine:
@@ -58,6 +58,9 @@ class Gateway:
     def __init__(self, name):
         self.name, self.workers, self.open = name, [], []  # each is a worker's name and node
         self.seen = self.asked = 0
+
+    def nodes(self):
+        return {node for _, node in self.workers + self.open}
 
     def beat(self):
         self.asked += 1
