@@ -12,6 +12,7 @@ from moorage.fleet.fleet import state_of
 from moorage.planning.draft import Draft
 from tests import invariants
 from tests.agent.rig import rig  # noqa: F401 - a fixture
+from tests.browser import browser, page  # noqa: F401 - fixtures
 from tests.gateway.rig import gateway, workers  # noqa: F401 - fixtures
 from tests.kube.cluster import cluster, kubernetes  # noqa: F401 - fixtures
 from tests.kube.full_cluster import full_cluster, full_kubernetes  # noqa: F401 - fixtures

@@ -163,9 +163,11 @@ class Cluster:
         self.call("DELETE", "/apis/policy/v1/namespaces/default/poddisruptionbudgets")
         self.call("DELETE", "/apis/coordination.k8s.io/v1/namespaces/moorage/leases")
 
-    def start_moorage(self, folder, *flags, url=None):
+    def start_moorage(self, folder, *flags, url=None, **variables):
         config = self.kubeconfig("moorage-scheduler", url=url)
-        return running(Process(folder, ["kube", "schedule", *flags], KUBECONFIG=config))
+        return running(
+            Process(folder, ["kube", "schedule", *flags], KUBECONFIG=config, **variables)
+        )
 
     @contextmanager
     def for_one_test(self, folder):

@@ -42,6 +42,14 @@ def test_the_manifest_is_the_default_chart_with_the_right_to_evict():
     assert added == [{"apiGroups": [""], "resources": ["pods/eviction"], "verbs": ["create"]}]
 
 
+def test_a_secret_turns_the_dashboard_on():
+    (scheduler,) = render(dashboardSecret="pages")["Deployment"]["spec"]["template"]["spec"][
+        "containers"
+    ]
+    source = {"secretKeyRef": {"name": "pages", "key": "token"}}
+    assert scheduler["env"] == [{"name": "MOORAGE_DASHBOARD_TOKEN", "valueFrom": source}]
+
+
 def test_the_chart_has_the_version_of_the_package():
     project = tomllib.loads((CHART.parents[2] / "pyproject.toml").read_text())["project"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]

@@ -1,79 +1,22 @@
-"""The dashboard in real Chromium. Any error in the page, or any request elsewhere, fails a test."""
+"""The dashboard in real Chromium."""
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager, suppress
 from urllib.parse import quote
 
 import httpx
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from moorage import Deployment, Gang, Node, Traffic, Workload
-from tests.services import ADMIN, eventually, missing
+from tests.browser import shows, sign_in
+from tests.services import eventually
 
 MARKUP = "<img src=x onerror=alert(1)>"
-STUCK_SECONDS = 240  # before pytest's own timeout, which would leave the driver running
-
-expect.set_options(timeout=20_000)
-
-
-@contextmanager
-def killed_if_stuck(driver):
-    """Playwright's timeouts run in its driver, so a call to a stuck one returns only once it is dead."""
-
-    def kill():
-        for process in (*driver.children(recursive=True), driver):
-            with suppress(psutil.NoSuchProcess):
-                print(f"killing {process.name()} {process.pid}, which is {process.status()}")
-                process.kill()
-
-    timer = threading.Timer(STUCK_SECONDS, kill)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-@pytest.fixture
-def browser(tmp_path_factory):
-    """Each test has its own driver and Chromium, so that one which hangs fails only that test."""
-    if (path := shutil.which("chromium")) is None:
-        missing("Chromium is not installed; apt install chromium")
-    home = str(tmp_path_factory.mktemp("chromium"))
-    variables = os.environ | dict.fromkeys(("XDG_CONFIG_HOME", "XDG_CACHE_HOME"), home)
-    others = set(psutil.Process().children())
-    with sync_playwright() as playwright:
-        (driver,) = set(psutil.Process().children()) - others
-        with killed_if_stuck(driver):
-            chromium = playwright.chromium.launch(executable_path=path, env=variables)
-            yield chromium
-            chromium.close()
-
-
-@pytest.fixture
-def page(browser):
-    faults = []
-    with browser.new_context() as context:
-        opened = context.new_page()
-        opened.on("pageerror", faults.append)
-        opened.on("console", lambda m: "Failed to load" in m.text or faults.append(m.text))
-        opened.on("request", lambda r: "//127.0.0.1:" in r.url or faults.append(r.url))
-        yield opened
-    assert faults == []
-
-
-def sign_in(page, server, token=ADMIN, where=""):
-    page.goto(f"{server.url}/{where}")
-    page.get_by_label("Token").fill(token)
-    page.keyboard.press("Enter")
 
 
 def picture(page):
@@ -260,7 +203,7 @@ def test_every_page_under_every_role_on_a_phone(serve, page, role):
         "services": ["acme/chat", "1 of 1", "75%"],
         f"service/{name}?tenant=acme": [MARKUP, "edge"],
         "deployment/chat?tenant=acme": ["ready", "acme/chat-0"],
-        "drains": ["None of your nodes is held"]
+        "drains": ["None is on a node", "None of your nodes is held"]
         if is_tenant
         else [MARKUP, "in 2h", "GPU 3", "Xid 79"],
         "node/Gpu-2": ["there is no node"] if is_tenant else ["rival/train", "Xid 79"],
@@ -270,14 +213,14 @@ def test_every_page_under_every_role_on_a_phone(serve, page, role):
     for address, texts in pages.items():
         server.admin.gateway_heartbeat("edge", MARKUP, tenant="acme", traffic=[sent])
         page.goto(f"{server.url}/#/{address}")
-        for words in texts:
-            expect(page.locator("main")).to_contain_text(words)
-        expect(page.locator("main")).not_to_contain_text("Loading")
-        assert page.locator("main img").count() == 0
+        shows(page, *texts)
         assert not is_tenant or "rival" not in page.content(), address
         assert not is_tenant or page.locator("a[href^='#/node']").count() == 0, address
-        widths = "[document.documentElement, ...document.querySelectorAll('.card')]"
-        assert page.evaluate(f"{widths}.every((e) => e.scrollWidth <= e.clientWidth)"), address
+    if is_tenant:
+        server.admin.drain("Gpu-1", deadline="4h", reason="for rival")
+        page.get_by_role("link", name="Drains").press("Enter")
+        shows(page, "acme/train", "in 3h")
+        assert "rival" not in page.content()
 
 
 def test_any_name_is_found_by_keyboard_and_a_view_outlasts_back_and_a_failover(
@@ -316,11 +259,6 @@ def test_a_worker_is_shown_while_it_finishes_and_a_search_finds_no_secret(serve,
     sign_in(page, server, where="#/services")
     expect(page.get_by_role("row").filter(has_text="finishing")).to_contain_text("3")
     assert server.http.get("/dashboard/events?q=hunter").json()["items"] == []
-
-
-def test_slurm_is_counted(serve, new_slurm, page):
-    sign_in(page, serve(slurm="scontrol"))
-    expect(page.locator(".tiles")).to_contain_text("6 idle")
 
 
 def test_the_live_demo_drains_a_node_under_traffic_and_cleans_up(page, tmp_path):

@@ -26,6 +26,9 @@ settings: {}
 # Serves /healthz, /readyz and /metrics.
 port: 7449
 
+# The name of a Secret with the key `token`. With it, that port also serves a read-only dashboard.
+dashboardSecret: ""
+
 resources:
   requests: {cpu: 200m, memory: 512Mi}
 nodeSelector: {}

@@ -9,7 +9,7 @@ from typer import Option
 from moorage.cli import display, remote
 from moorage.cli.workloads.placement_text import state_and_fault
 from moorage.fleet import kinds
-from moorage.fleet.changes import Change
+from moorage.fleet.changes import Change, node_of
 from moorage.formats import wire
 from moorage.model import fields
 from moorage.model.deployments import DeploymentRecord, deployment_of
@@ -41,7 +41,7 @@ def events(
                 (not wanted or event.kind in wanted)
                 and (not cause or change.cause in cause)
                 and (name is None or name in _names(change))
-                and node in (None, _node(change))
+                and node in (None, node_of(change))
             ):
                 print(_json(change) if as_json else _line(change, event.at), flush=True)
 
@@ -58,11 +58,6 @@ def _names(change: Change) -> set[str | None]:
         if deployment := deployment_of(value):
             names.add(deployment[1])
     return names
-
-
-def _node(change: Change) -> str | None:
-    value = change.value
-    return value.name if isinstance(value, NodeState) else getattr(value, "node", None)
 
 
 def _line(change: Change, at: float) -> str:

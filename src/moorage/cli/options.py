@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from moorage.model import fields
 from moorage.model.errors import InvalidInput
 from moorage.model.profiles import PROFILES
 
+SHORTEST_TOKEN = 8
 SELECTOR_HELP = "Of nodes, such as 'zone in (a,b)'."
 
 FleetPath = Annotated[
@@ -49,3 +51,11 @@ def names(given: Iterable[str] | None) -> list[str]:
 
 def profile(name: str | None) -> str | None:
     return fields.optional("--profile", fields.choice, name, PROFILES, "profile")
+
+
+def secret_in(variable: str) -> str | None:
+    """A token that the user has chosen for a program to accept."""
+    secret = os.environ.get(variable, "").strip() or None
+    if secret is not None and not (secret.isascii() and len(secret) >= SHORTEST_TOKEN):
+        raise InvalidInput(f"{variable} must be at least {SHORTEST_TOKEN} ASCII characters")
+    return secret

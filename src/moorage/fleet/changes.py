@@ -8,6 +8,7 @@ from msgspec import Struct
 from moorage.fleet import kinds
 from moorage.fleet.kinds import Value
 from moorage.model.errors import MoorageError
+from moorage.model.records import NodeState
 
 
 class Change(Struct, frozen=True, gc=False):
@@ -23,6 +24,12 @@ class Change(Struct, frozen=True, gc=False):
     @property
     def gone(self) -> bool:
         return kinds.BY_TYPE[type(self.value)].is_gone(self.value, self.cause)
+
+
+def node_of(change: Change) -> str:
+    """The node that a change is about or on, if any."""
+    value = change.value
+    return value.name if isinstance(value, NodeState) else getattr(value, "node", None) or ""
 
 
 class HistoryGone(MoorageError):

@@ -22,6 +22,8 @@ Quantities = dict[str, str | int | float]
 
 MAX_BATCH = 1_000  # workloads in one call
 HIDDEN = "another tenant's workload"  # what a tenant is shown in place of such a name
+# Of a node. Its agent cannot set them, and a new description that leaves them out keeps them.
+ADMINISTRATORS_FIELDS = {"tenant", "slurm", "kubernetes", "share", "listing"}
 
 
 class Body(Struct, forbid_unknown_fields=True, kw_only=True, omit_defaults=True):

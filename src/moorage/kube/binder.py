@@ -39,7 +39,7 @@ class Binder:
     ) -> None:
         self._cluster, self._cache, self._pending = cluster, cluster.cache, cluster.pending
         self._events, self._metrics, self._timeout = recorder, metrics, timeout
-        self._turns = asyncio.Semaphore(AT_ONCE)
+        self._slots = asyncio.Semaphore(AT_ONCE)
         self._backoffs: dict[str, Backoff] = {}  # by the uid of a pod whose booking was given up
         self.undoing: dict[str, asyncio.Event] = {}  # by uid; set when that is over
 
@@ -121,7 +121,7 @@ class Binder:
         backoff, in_doubt = Backoff(FIRST_RETRY / 8, LONGEST_RETRY), None
         cause: MoorageError
         while True:
-            async with self._turns:
+            async with self._slots:
                 await self._cluster.settle()
                 if (write := in_doubt or plan()) is None:
                     return
@@ -174,7 +174,7 @@ class Binder:
                 del unbound[uid]
                 trying.remove(uid)
 
-        async def look_into(attempt: tuple[kube.Pod, MoorageError]) -> None:
+        async def resolve_failure(attempt: tuple[kube.Pod, MoorageError]) -> None:
             uid, failure = attempt[0].metadata.uid, attempt[1]
             unbound[uid] = str(failure)
             if await self._is_bound_after(*attempt):
@@ -185,13 +185,13 @@ class Binder:
         while trying and (is_first or monotonic() < deadline):
             if not is_first:
                 await asyncio.sleep(backoff.next_delay())
-            async with self._turns:
+            async with self._slots:
                 if is_first and len(trying) > 1:  # no member is bound until all have room
                     await self._cluster.settle()
                     self._check(booking, *trying)
                 await for_each([uid for uid in unbound if uid in trying], bind)
             while failed:  # which may take long, and so has no turn
-                await look_into(failed.pop())
+                await resolve_failure(failed.pop())
             is_first = False
 
     async def _bind(self, pod: kube.Pod, booking: Booking) -> MoorageError | None:

@@ -129,14 +129,14 @@ def bound_at(pod: kube.Pod) -> float | None:
 
 def _is_charged(old: Placement, new: Workload, deadline: float | None, *, is_leaving: bool) -> bool:
     """A placement that we booked stays as it is, if it bears on others as the bound pod does."""
-    if _bearing(spec_in(old)) != _bearing(spec_of(new)):
+    if _fields_that_affect_others(spec_in(old)) != _fields_that_affect_others(spec_of(new)):
         return False
     if old.cause == "time_limit":
         return not is_leaving
     return (old.state == "stopping", old.deadline) == (is_leaving, deadline)
 
 
-def _bearing(spec: WorkloadSpec) -> tuple[object, ...]:
+def _fields_that_affect_others(spec: WorkloadSpec) -> tuple[object, ...]:
     return (
         spec.request,
         spec.labels,

@@ -78,7 +78,8 @@ class ClusterCache:
         uid, spec = pod.metadata.uid, pod.spec
         is_ours = spec.scheduler_name == self.translator.scheduler
         is_held_back = spec.scheduling_gates or pod.metadata.deletion_timestamp or pod.has_ended
-        self.pods.pop(uid, None), self.pending.pop(uid, None)
+        self.pods.pop(uid, None)
+        self.pending.pop(uid, None)
         (self._gone if is_gone else self.pods)[uid] = pod
         if is_ours and not (is_gone or spec.node_name or is_held_back):
             self.pending[uid] = pod
@@ -113,7 +114,7 @@ class ClusterCache:
             self._stale_claims[item.key] = None
         elif isinstance(item, Budget):
             self._stale_budgets[item.key] = None
-        if old is None or new is None or _meaning(old) != _meaning(new):
+        if old is None or new is None or _translated_fields(old) != _translated_fields(new):
             self.note_readers(*lookups_of(item))
         for volume in (old, new):
             if isinstance(volume, storage.PersistentVolume) and volume.claimed_by:
@@ -230,7 +231,8 @@ class ClusterCache:
                 return
         self.bound.release(uid)
         self.dependents.forget(uid)
-        self._gone.pop(uid, None), self.spared.pop(uid, None)
+        self._gone.pop(uid, None)
+        self.spared.pop(uid, None)
 
     def _apply_claim(self, namespace: str, name: str) -> None:
         """A claim keeps its devices through its pods, so preempting them frees those.
@@ -263,7 +265,7 @@ class ClusterCache:
                 self.placements.cycle.queue.budget_raised(self._state)
 
 
-def _meaning(item: kube.Resource) -> object:
+def _translated_fields(item: kube.Resource) -> object:
     """What a pod's translation reads of it. Some objects change often in other ways."""
     if isinstance(item, Budget):
         return item.spec.selector, item.allowed_at_most

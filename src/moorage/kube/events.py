@@ -40,7 +40,8 @@ async def mark_unscheduled(
 
 
 def _message(pod: Pod) -> str | None:
-    return next((c.message for c in pod.status.conditions if c.type == "PodScheduled"), None)
+    scheduled = pod.condition("PodScheduled")
+    return scheduled.message if scheduled else None
 
 
 def _is_unschedulable(pod: Pod) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from moorage.kube.kubeconfig import Cluster, Exec
+from moorage.kube.kubeconfig import ClusterConfig, Exec
 from moorage.model.errors import InvalidInput
 
 PLUGIN_SECONDS = 120  # it may wait for a person to sign in
@@ -30,7 +30,7 @@ class _ExecCredential(Struct, rename="camel"):
     status: Status
 
 
-async def run(plugin: Exec, cluster: Cluster, folder: Path) -> Status:
+async def run(plugin: Exec, cluster: ClusterConfig, folder: Path) -> Status:
     """The plugin's stderr is ours, as with kubectl. Its stdout is secret, and is never quoted."""
     try:
         return _status(plugin, await _output(plugin, cluster, folder))
@@ -38,7 +38,7 @@ async def run(plugin: Exec, cluster: Cluster, folder: Path) -> Status:
         raise InvalidInput(f"the exec plugin {plugin.command} {error}") from None
 
 
-async def _output(plugin: Exec, cluster: Cluster, folder: Path) -> bytes:
+async def _output(plugin: Exec, cluster: ClusterConfig, folder: Path) -> bytes:
     is_interactive = plugin.interactive_mode != "Never" and os.isatty(0)
     if plugin.interactive_mode == "Always" and not is_interactive:
         raise InvalidInput("has interactiveMode Always, and there is no terminal")
@@ -69,7 +69,7 @@ async def _output(plugin: Exec, cluster: Cluster, folder: Path) -> bytes:
     return output
 
 
-def _exec_info(plugin: Exec, cluster: Cluster, is_interactive: bool) -> str:
+def _exec_info(plugin: Exec, cluster: ClusterConfig, is_interactive: bool) -> str:
     spec: dict[str, object] = {"interactive": is_interactive}
     if plugin.provide_cluster_info:
         told = msgspec.to_builtins(cluster)

@@ -30,7 +30,7 @@ class _Extensible(Section, kw_only=True):
     extensions: list[dict[str, Any]] = []  # for other programs, and for exec plugins
 
 
-class Cluster(_Extensible):
+class ClusterConfig(_Extensible):
     server: str
     tls_server_name: str = ""
     insecure_skip_tls_verify: bool = False
@@ -113,7 +113,7 @@ class Context(NamedTuple):
 
     name: str
     namespace: str
-    cluster: Cluster
+    cluster: ClusterConfig
     user: User
     user_folder: Path  # what the user's paths are relative to
     files: tuple[Path, ...]  # none for a pod's own account
@@ -141,7 +141,7 @@ def named_context(paths: tuple[Path, ...], name: str) -> Context:
     if not name:
         raise InvalidInput("no current-context is set; run kubectl config use-context")
     context, _ = _entry(files, "context", name, _Context)
-    cluster, folder = _entry(files, "cluster", context.cluster, Cluster)
+    cluster, folder = _entry(files, "cluster", context.cluster, ClusterConfig)
     cluster = _with_authority_data(cluster, folder)
     user, folder = _entry(files, "user", context.user, User) if context.user else (User(), folder)
     return Context(name, context.namespace or "default", cluster, user, folder, paths)
@@ -192,7 +192,7 @@ def _entry(files: dict[Path, _File], noun: str, name: str, kind: type[T]) -> tup
     raise InvalidInput(f"the {noun} {name!r} is not defined")
 
 
-def _with_authority_data(cluster: Cluster, folder: Path) -> Cluster:
+def _with_authority_data(cluster: ClusterConfig, folder: Path) -> ClusterConfig:
     path, data = cluster.certificate_authority, cluster.certificate_authority_data
     authority = content("certificate-authority", path, data, folder)
     if (path or data) and not authority:
@@ -208,6 +208,8 @@ def _in_cluster() -> Context:
     if not host or not port:
         raise InvalidInput("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are not set")
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    cluster = _with_authority_data(Cluster(server, certificate_authority="ca.crt"), SERVICE_ACCOUNT)
+    cluster = _with_authority_data(
+        ClusterConfig(server, certificate_authority="ca.crt"), SERVICE_ACCOUNT
+    )
     namespace = content("namespace", "namespace", "", SERVICE_ACCOUNT).decode().strip()
     return Context(IN_CLUSTER, namespace, cluster, User(token_file="token"), SERVICE_ACCOUNT, ())

@@ -49,7 +49,10 @@ class Metrics(Collector):
 
 @asynccontextmanager
 async def serving(
-    address: tuple[str, int], metrics: Metrics, why_unready: Callable[[], str | None]
+    address: tuple[str, int],
+    metrics: Metrics,
+    why_unready: Callable[[], str | None],
+    pages: list[web.RouteDef],
 ) -> AsyncIterator[None]:
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -66,6 +69,7 @@ async def serving(
     app.add_routes(
         [web.get("/healthz", health), web.get("/readyz", readiness), web.get("/metrics", figures)]
     )
+    app.add_routes(pages)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:

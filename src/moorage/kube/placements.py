@@ -42,8 +42,8 @@ class Placements:
     def forget_node(self, node: str) -> None:
         self._changed_at.pop(node, None)
 
-    def is_stale(self, placement: Placement, booked_at: int) -> bool:
+    def is_stale(self, placement: Placement, as_of: int) -> bool:
         """Rules about pods reach past one node."""
         if spec_in(placement).terms:
-            return self.version > booked_at
-        return max(self._changed_at.get(placement.node or "", 0), self._repelled_at) > booked_at
+            return self.version > as_of
+        return max(self._changed_at.get(placement.node or "", 0), self._repelled_at) > as_of

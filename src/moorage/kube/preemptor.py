@@ -35,11 +35,11 @@ class Preemptor:
     ) -> None:
         self._cluster, self._victims, self._events = cluster, victims, recorder
         self._metrics, self._cache = metrics, cluster.cache
-        self._turns = asyncio.Semaphore(AT_ONCE)
+        self._slots = asyncio.Semaphore(AT_ONCE)
 
     async def preempt(self, preemption: Preemption) -> None:
         nominated, victims, message = preemption
-        async with self._turns:
+        async with self._slots:
             try:
                 await self._cluster.settle()
                 await for_each(nominated, self._nominate)

@@ -13,10 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from time import monotonic
+from typing import Protocol
 
 import structlog
+from aiohttp import web
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from moorage.fleet.changes import Change
 from moorage.fleet.fleet import Fleet
 from moorage.formats.kubernetes.live_translation import LiveTranslator
 from moorage.kube import claim_writes, group_status
@@ -41,6 +44,13 @@ TENANTS_IN_METRICS = 200
 log = structlog.get_logger()
 
 
+class Dashboard(Protocol):
+    def routes(self) -> list[web.RouteDef]: ...
+
+    def follow(self, scheduler: "Scheduler | None") -> None:
+        """Called when the lead is taken, and with None when it is lost."""
+
+
 @dataclass(frozen=True)
 class Options:
     name: str
@@ -49,40 +59,48 @@ class Options:
     preempt: bool
     bind_timeout: float
     listen: tuple[str, int] | None
+    dashboard: Dashboard | None = None
 
 
 async def run(api: Api, options: Options) -> None:
     """Until it is cancelled."""
-    lease, metrics, leader = Lease(api, options.name), Metrics(), list[Scheduler]()
+    lease, metrics = Lease(api, options.name), Metrics()
+    leader: Scheduler | None = None
+
+    def follow(scheduler: Scheduler | None) -> None:
+        nonlocal leader
+        leader, metrics.of_leader = scheduler, scheduler.gauges if scheduler else None
+        if options.dashboard:
+            options.dashboard.follow(scheduler)
 
     def why_unready() -> str | None:
         """A standby is ready too, or no new version could be rolled out."""
         if not lease.is_reachable:
             return "cannot read the lease"
-        return "a watch is down" if leader and not leader[0].cluster.is_current else None
+        return "a watch is down" if leader and not leader.cluster.is_current else None
 
     async with AsyncExitStack() as stack:
         if options.listen:
-            await stack.enter_async_context(serving(options.listen, metrics, why_unready))
+            pages = options.dashboard.routes() if options.dashboard else []
+            await stack.enter_async_context(serving(options.listen, metrics, why_unready, pages))
+        stack.callback(follow, None)
         stack.push_async_callback(lease.release)
         while True:
             log.info("standing by", lease=f"{api.namespace}/{options.name}")
             await lease.acquire()
             log.info("leading")
-            leader.append(Scheduler(api, lease, options, metrics))
-            metrics.of_leader = leader[0].gauges
+            follow(scheduler := Scheduler(api, lease, options, metrics))
             async with asyncio.TaskGroup() as group:
-                leading = group.create_task(leader[0].run())
+                leading = group.create_task(scheduler.run())
                 await lease.keep()
                 leading.cancel()
-            leader.clear()
-            metrics.of_leader = None
+            follow(None)
 
 
 class Scheduler:
     def __init__(self, api: Api, lease: Lease, options: Options, metrics: Metrics) -> None:
         fleet, self._settings, self._metrics = options.new_fleet(), options.settings, metrics
-        cache = self._cache = ClusterCache(
+        cache = self.cache = ClusterCache(
             fleet, LiveTranslator(options.name, preempt=options.preempt)
         )
         cache.placements.tenants.apply(options.settings.current)
@@ -95,13 +113,15 @@ class Scheduler:
         self._binder = Binder(self.cluster, self._events, metrics, options.bind_timeout)
         self._preemptor = Preemptor(self.cluster, self._victims, self._events, metrics)
         self._tasks = asyncio.TaskGroup()
+        self.fleet, self.blocked = fleet, self._pending.submitter.blocked
+        self.on_changes: Callable[[list[Change]], None] = lambda _: None
 
     async def run(self) -> None:
         async with self._tasks:
             self._tasks.create_task(self.cluster.follow())
             self._reload_settings()
             await self.cluster.settle()
-            log.info("scheduling", waiting=len(self._cache.pending))
+            log.info("scheduling", waiting=len(self.cache.pending))
             self._tasks.create_task(self._events.run())
             self._tasks.create_task(group_status.keep_written(self.cluster))
             self._tasks.create_task(self._keep_waking())
@@ -137,29 +157,30 @@ class Scheduler:
                 start(self._preemptor.evict(to_evict, "preempted with the rest of its gang"))
             for pod in put_back:
                 start(self._preemptor.unmark(pod))
-            if put_back or self._cache.changed:
+            if put_back or self.cache.changed:
                 self.cluster.changed.set()
         for uid in outcome.refused:
             self._events.refused(uid)
-        self._undo_claims(list(self._cache.pending) if tick else outcome.refused)
+        self._undo_claims(list(self.cache.pending) if tick else outcome.refused)
         self._tenant_metrics.add(outcome.changes)
+        self.on_changes(outcome.changes)
         self._metrics.cycles.observe(monotonic() - started)
 
     async def _preempt(self, preemption: Preemption) -> None:
         await self._preemptor.preempt(preemption)
         for uid in {
             pod.metadata.uid for pod, _ in preemption.nominated
-        } & self._cache.pending.keys():
+        } & self.cache.pending.keys():
             self._events.reword(uid)
 
     def _undo_claims(self, uids: list[str]) -> None:
         """A pod that waits must hold no devices, and those that it has may be what keeps it waiting."""
         for uid in uids:
-            pod = self._cache.pending.get(uid)
+            pod = self.cache.pending.get(uid)
             if pod is None or not pod.spec.resource_claims or not self._pending.is_refused(uid):
                 continue
             if uid not in self._binder.undoing and claim_writes.next_undoing(
-                self._cache.translator, pod
+                self.cache.translator, pod
             ):
                 self._binder.undoing[uid] = asyncio.Event()
                 self._tasks.create_task(self._binder.undo_claims(pod))
@@ -167,7 +188,7 @@ class Scheduler:
     def _reload_settings(self) -> None:
         try:
             if self._settings.reload():
-                self._cache.placements.tenants.apply(self._settings.current)
+                self.cache.placements.tenants.apply(self._settings.current)
                 log.info("settings changed")
         except InvalidInput as error:
             log.error("settings not changed", cause=str(error))
@@ -182,8 +203,8 @@ class Scheduler:
 
     def gauges(self) -> Iterator[Metric]:
         pods = GaugeMetricFamily("moorage_kube_pending_pods", "Pods that wait.", labels=["state"])
-        binding, blocked = len(self._pending.bookings), len(self._pending.submitter.blocked)
-        queued = max(len(self._cache.pending) - binding - blocked, 0)
+        binding, blocked = len(self._pending.bookings), len(self.blocked)
+        queued = max(len(self.cache.pending) - binding - blocked, 0)
         for state, count in (("queued", queued), ("blocked", blocked), ("binding", binding)):
             pods.add_metric([state], count)
         yield pods

@@ -60,13 +60,13 @@ class Sync:
             key=lambda pod: (not pod.metadata.deletion_timestamp, pod.metadata.creation_timestamp)
         )
         pods = [pod for pod in listed if pod.spec.node_name and not pod.has_ended]
-        by_name = {_value(pod).slurm_name: pod for pod in pods}
+        by_name = {_slurm_pod(pod).slurm_name: pod for pod in pods}
         counts, faults = Counter(pods=len(pods), slurm_writes=0, pod_writes=0), set()
 
         status = await asyncio.to_thread(self._slurm.status, list(by_name))
         for name, node in status.nodes.items():
             pod = by_name[name]
-            for write in self._to_slurm(node, _value(pod), nodes.get(pod.spec.node_name)):
+            for write in self._to_slurm(node, _slurm_pod(pod), nodes.get(pod.spec.node_name)):
                 try:
                     counts["slurm_writes"] += await asyncio.to_thread(write)
                 except (NotFound, Conflict):
@@ -78,7 +78,7 @@ class Sync:
         deadlines = await asyncio.to_thread(self._slurm.deadlines, list(by_name))
 
         for pod in pods:
-            name = _value(pod).slurm_name
+            name = _slurm_pod(pod).slurm_name
             marks = _marks(pod, status.nodes.get(name), deadlines.get(name))
             conditions = _conditions(pod, status.conditions.get(name, ()))
             for where, patch in (("", marks), ("/status", conditions)):
@@ -129,7 +129,7 @@ class Sync:
         return True
 
 
-def _value(pod: kube.Pod) -> Pod:
+def _slurm_pod(pod: kube.Pod) -> Pod:
     return Pod(
         pod.metadata.name,
         namespace=pod.metadata.namespace,

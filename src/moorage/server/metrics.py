@@ -41,7 +41,7 @@ class Metrics(Collector):
         )
         self._changes = Counter("moorage_changes", "Changes stored.", registry=registry)
         self.failed_commits = Counter(
-            "moorage_failed_commits", "Commits that ended a term.", registry=registry
+            "moorage_failed_commits", "Commits that failed.", registry=registry
         )
         self.connections, self.open_calls = (
             Gauge(f"moorage_{name}", help, registry=registry)

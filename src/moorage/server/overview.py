@@ -80,6 +80,7 @@ class Overview:
                 changed.append(name)
         is_whole_fleet = self._tenant is None
         self._rest = {
+            "isKubernetes": leader.is_kubernetes,
             "summary": leader.fleet.summary(tenant=self._tenant),
             "stranded": self._stranded_gpu() if is_whole_fleet else None,
             "slurm": leader.slurm_counts if is_whole_fleet else None,

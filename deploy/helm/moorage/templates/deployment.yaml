@@ -36,6 +36,9 @@ spec:
             - {{ print "--bind-timeout=" .Values.bindTimeout | quote }}
             - --settings=/etc/moorage/settings.yaml
             - --listen=0.0.0.0:{{ .Values.port }}
+          {{- with .Values.dashboardSecret }}
+          env: [{ name: MOORAGE_DASHBOARD_TOKEN, valueFrom: { secretKeyRef: { name: {{ quote . }}, key: token } } }]
+          {{- end }}
           ports: [{ name: metrics, containerPort: {{ .Values.port }} }]
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5}

@@ -50,7 +50,11 @@ def schedule(
         Option(metavar="TIME", help="Hold room this long for volumes, and for a leader's workers."),
     ] = "600s",
     listen: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics.")
+        str | None,
+        Option(
+            metavar="HOST:PORT",
+            help="Serve health, metrics and, with MOORAGE_DASHBOARD_TOKEN, a dashboard.",
+        ),
     ] = None,
 ) -> None:
     """Bind the pods whose schedulerName is moorage."""
@@ -69,12 +73,22 @@ def schedule(
     field("--name", _dns_name, name)
     timeout = field("--bind-timeout", life.duration, bind_timeout)
     address = fields.optional("--listen", listening.host_and_port, listen)
+    secret = options.secret_in("MOORAGE_DASHBOARD_TOKEN")
+    if secret and not address:
+        raise InvalidInput(
+            "is needed for a dashboard, which MOORAGE_DASHBOARD_TOKEN asks for", ("--listen",)
+        )
     kube.check_extra()
     from moorage.kube import scheduler
     from moorage.kube.settings import SettingsFile
 
     file = SettingsFile(settings, preempt=preempt)
-    given = scheduler.Options(name, new_fleet, file, preempt, timeout, address)
+    dashboard = None
+    if secret:
+        from moorage.server.kube_dashboard import KubeDashboard
+
+        dashboard = KubeDashboard(secret)
+    given = scheduler.Options(name, new_fleet, file, preempt, timeout, address, dashboard)
     _run(kubeconfig, lambda api: scheduler.run(api, given))
 
 

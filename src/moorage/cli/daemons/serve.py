@@ -1,6 +1,5 @@
 """`moorage serve`, `backup` and `restore`. The server's libraries are loaded only when it runs."""
 
-import os
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -9,12 +8,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moorage.cli import display, options
-from moorage.model.errors import InvalidInput
 from moorage.store import backup as backups
 from moorage.store import open_store
 from moorage.store.base import Snapshot, StoreRefused
-
-SHORTEST_TOKEN = 8
 
 Db = Annotated[
     str | None,
@@ -45,7 +41,11 @@ def serve(
         str | None, Option(metavar="ORDER", help="arrival (the default) or fair.")
     ] = None,
     queue_aging: Annotated[
-        str | None, Option(metavar="TIME", help="Under fair, a wait this long goes first (2d).")
+        str | None,
+        Option(
+            metavar="TIME",
+            help="A wait this long sets quota aside, and under fair goes first (2d).",
+        ),
     ] = None,
     usage_half_life: Annotated[
         str | None, Option(metavar="TIME", help="Of a tenant's recent use, under fair (7d).")
@@ -103,9 +103,7 @@ def serve(
         "declared_tenants_only": declared_tenants_only,
     }
     chosen = read_settings(settings, flags)
-    secret = os.environ.get("MOORAGE_TOKEN", "").strip() or None
-    if secret is not None and not (secret.isascii() and len(secret) >= SHORTEST_TOKEN):
-        raise InvalidInput(f"MOORAGE_TOKEN must be at least {SHORTEST_TOKEN} ASCII characters")
+    secret = options.secret_in("MOORAGE_TOKEN")
     logs.as_json()
     # A token in the environment may be a tenant's, so it is never promoted later on.
     serving.serve(chosen, None if new_admin_token else secret, new_admin=new_admin_token)

@@ -9,7 +9,7 @@ from typer import Option
 from moorage.cli import display, flags, options, remote
 from moorage.cli.nodes import node_names
 from moorage.cli.nodes.node_table import jobs_text, print_nodes
-from moorage.formats.bodies import NodeInfo
+from moorage.formats.bodies import ADMINISTRATORS_FIELDS, NodeInfo
 from moorage.model import fields, quantities
 from moorage.model.errors import Conflict, InvalidInput
 from moorage.model.node import Node, parts_of
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from moorage.client import Client
 
 # The fields that stay when a description leaves them out.
-KEPT_BY_THE_SERVER = ("tenant", "slurm", "kubernetes", "share", "listing")
 MOST_WARNINGS = 10
 
 
@@ -151,9 +150,9 @@ def _dropped(old: Node, new: Node) -> list[str]:
     before, after = old.to_dict(), new.to_dict()
     lost = []
     for field, value in before.items():
-        if isinstance(value, Mapping) and field not in KEPT_BY_THE_SERVER:
+        if isinstance(value, Mapping) and field not in ADMINISTRATORS_FIELDS:
             lost += [f"{field}.{key}" for key in value if key not in after.get(field, ())]
-        elif field not in after and field not in KEPT_BY_THE_SERVER:
+        elif field not in after and field not in ADMINISTRATORS_FIELDS:
             lost.append(field)
     if parts_of(new)[0].links and not parts_of(old)[0].links and "share" not in after:
         return [

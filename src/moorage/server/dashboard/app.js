@@ -13,7 +13,7 @@ import { deploymentPage, servicePage, servicesPage } from "./services.js";
 import { teamPage, teamsPage } from "./teams.js";
 import { timelinePage } from "./timeline.js";
 import { gangPage, workloadPage } from "./workload.js";
-import { searchPage, workloadsPage } from "./workloads.js";
+import { searchPage, setKubernetes, workloadsPage } from "./workloads.js";
 
 const PAGES = new Map(Object.entries({
   workloads: workloadsPage, queue: queuePage, timeline: timelinePage, teams: teamsPage, services: servicesPage,
@@ -21,6 +21,7 @@ const PAGES = new Map(Object.entries({
   node: nodePage, workload: workloadPage, gang: gangPage, team: teamPage, service: servicePage, deployment: deploymentPage,
 }));
 const READERS = ["admin", "read-only", "tenant"];
+const NOT_IN_KUBERNETES = ["#/services", "#/drains"];
 const LARGE_FRAME = 2000; // nodes. Such a frame is read, taken and shown in separate tasks, so that the page answers
 
 const [main, nav, search, who, lost] = ["main", "nav", "[role=search]", "#who", "#lost"].map((each) => document.querySelector(each));
@@ -38,7 +39,7 @@ function signIn(problem = "") {
     "Sign in",
     form(submit, field("Token", input), h("button", { className: "primary" }, "Sign in")),
     h("p", { className: "bad", role: "alert" }, problem),
-    h("p", { className: "dim" }, "Make one with: moorage token create read-only"),
+    h("p", { className: "dim" }, "For a server, make one with: moorage token create read-only"),
   );
   box.classList.add("narrow");
   main.replaceChildren(box);
@@ -66,7 +67,8 @@ async function start(secret) {
       if (signal.aborted) return;
       if (error.status === 401) return signIn("The server does not accept that token.");
       const since = heard ? ` What is shown is from ${heard.toLocaleTimeString()}.` : "";
-      [lost.textContent, lost.hidden] = [`Lost the server, and trying again.${since}`, false];
+      const said = error.status === 503 ? ` It says: ${error.message}.` : "";
+      [lost.textContent, lost.hidden] = [`Lost the server, and trying again.${said}${since}`, false];
       if (fleet) doubt();
       page?.update();
       await new Promise((resolve) => setTimeout(resolve, 1000));
@@ -94,7 +96,9 @@ function take({ described, nodes, removed, ...rest }, caller) {
     fleet.nodes.set(name, { ...fleet.nodes.get(name), name, order, labels: new Map(Object.entries(labels)) });
   }
   for (const [name, status, drain, workloads, percents, devices] of nodes) {
-    Object.assign(fleet.nodes.get(name), { status, drain, workloads, percents, devices });
+    const node = fleet.nodes.get(name);
+    // Kubernetes' scheduler knows a cordon and ill health by a label.
+    Object.assign(node, { status: node.labels.has("@out-of-service") ? "out of service" : status, drain, workloads, percents, devices });
     fleet.changed.add(name);
   }
 }
@@ -102,6 +106,8 @@ function take({ described, nodes, removed, ...rest }, caller) {
 function present(_, caller) {
   if (!page) {
     nav.hidden = search.hidden = false;
+    for (const link of nav.children) link.hidden = fleet.isKubernetes && NOT_IN_KUBERNETES.includes(link.hash);
+    setKubernetes(fleet.isKubernetes);
     setOpenable((name) => !caller.tenant || fleet.nodes.has(name));
     const whose = caller.tenant ? `${caller.tenant}, ${caller.role}` : caller.role;
     who.replaceChildren(whose, h("button", { onclick: () => signIn() }, "Sign out"));

@@ -3,8 +3,9 @@
 import { here, nodeLink, pager } from "./address.js";
 import { ask } from "./api.js";
 import { card, h, show, table, text } from "./dom.js";
-import { polling } from "./polling.js";
+import { live, polling } from "./polling.js";
 import { count, moment } from "./words.js";
+import { stateOf, workloadLink } from "./workloads.js";
 
 export const TRUSTED_MS = 5000; // for which "drained" is shown, from when it was asked
 
@@ -31,5 +32,12 @@ export function drainsPage(fleet) {
     });
     if (rows) show(list, table(["node", "what", "state", "held by", "reason", "begins", "deadline", "blockers", "expected end"], rows, "None of your nodes is held."), pager(found));
   }
-  return { content: [card("Drains", list)], update: () => (draw(), poll()) };
+  if (!fleet.caller.tenant) return { content: [card("Drains", list)], update: () => (draw(), poll()) };
+
+  // A tenant may not see a shared node's holds, only what they mean for its own work.
+  const leaving = live(() => ask("dashboard/leaving"), ({ items, total }) => [
+    table(["workload", "state", "node", "is stopped"], items.map((each) => [workloadLink(each), stateOf(each), nodeLink(each.node), moment(each.stop_by ?? each.drain_at ?? "no deadline")]), "None is on a node that is being drained."),
+    total > items.length && h("p", { className: "dim" }, `and ${count(total - items.length)} more`),
+  ]);
+  return { content: [card("Your workloads that must leave", leaving.element), card("Drains of your own nodes", list)], update: () => (draw(), poll(), leaving.update()) };
 }

@@ -23,7 +23,7 @@ export function eventsPage() {
 }
 
 function subject(kind, value) {
-  const { name, tenant } = value[kind]?.name ? value[kind] : value;
+  const { name, tenant = value.gang?.members?.[0].tenant } = value[kind]?.name ? value[kind] : value;
   if (kind === "node") return nodeLink(value.name);
   if (kind === "tenant") return teamLink(name);
   if (kind === "workload" || kind === "gang" || kind === "deployment") return link(kind, value.workload ?? name, tenant);

@@ -35,7 +35,7 @@ export function fleetPage(fleet) {
     if (layout !== fleet.layout) {
       layout = fleet.layout;
       const keys = new Set();
-      for (const node of fleet.nodes.values()) for (const key of node.labels.keys()) keys.add(key);
+      for (const node of fleet.nodes.values()) for (const key of node.labels.keys()) if (key[0] !== "@") keys.add(key);
       show(group, h("option", { value: "-" }, "nothing"), [...keys].sort().map((key) => h("option", { value: key }, key)));
       show(colour, h("option", { value: "" }, "the tightest"), resources(fleet.summary.allocatable).map((each) => h("option", { value: each }, each)));
       group.value = [values.group ?? USUAL_GROUPS.find((key) => keys.has(key))].find((key) => keys.has(key)) ?? "-";
@@ -52,13 +52,13 @@ export function fleetPage(fleet) {
   return { content: [tiles, share, own ? card("Workloads", own.element) : "", mapCard, below], update };
 }
 
-function totals({ summary, stranded, slurm, nodes, caller }) {
+function totals({ summary, stranded, slurm, nodes, caller, isKubernetes }) {
   const tile = (name, value, ...notes) => h("div", { className: "card" }, text("dim", name), h("strong", null, value), notes);
   const { ready, ...unwell } = summary.nodes;
   const { ended, queued, ...placed } = summary.workloads;
   const shown = resources(summary.allocatable).filter((each) => summary.allocatable[each] > 0).slice(0, 6);
   return [
-    tile(caller.tenant ? "own nodes" : "nodes", count(nodes.size), text("dim", counts({ ...unwell, ...summary.drains }) || (ready ? "all ready" : "")),
+    tile(caller.tenant ? "own nodes" : "nodes", count(nodes.size), text("dim", counts({ ...unwell, ...summary.drains }) || (ready && !isKubernetes ? "all ready" : "")),
       summary.braked.length > 0 && h("p", { className: "bad" }, "mass silence: none goes down")),
     tile("workloads", h("a", { href: href("workloads") }, count(Object.values(placed).reduce((a, b) => a + b))),
       queued ? h("a", { href: href("queue") }, `${count(queued)} waiting`) : text("dim", "none waiting")),
@@ -72,7 +72,7 @@ function totals({ summary, stranded, slurm, nodes, caller }) {
   ];
 }
 
-function attention({ nodes, isLost }) {
+function attention({ nodes, isLost, isKubernetes }) {
   const out = [...nodes.values()].filter((node) => node.drain || node.status !== "ready");
   const urgency = (node) => (node.status !== "ready" ? 0 : node.drain === "drained" ? 2 : 1);
   out.sort((a, b) => urgency(a) - urgency(b) || (a.order < b.order ? -1 : 1));
@@ -82,11 +82,11 @@ function attention({ nodes, isLost }) {
     nodeLink(node.name),
     text(node.status === "ready" ? "" : "bad", node.status),
     count(node.workloads),
-    verdict(node),
+    ...(isKubernetes ? [] : [verdict(node)]),
   ]);
   return card(
     "Out of service",
-    table(["node", "status", "workloads", "may it go?"], rows, "Every node is ready, and none is held."),
+    table(["node", "status", "workloads", ...(isKubernetes ? [] : ["may it go?"])], rows, "Every node is ready, and none is held."),
     out.length > rows.length && h("p", { className: "dim" }, `and ${count(out.length - rows.length)} more`),
   );
 }

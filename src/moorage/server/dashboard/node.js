@@ -9,6 +9,7 @@ import { amount, count, fullName, moment, resources } from "./words.js";
 import { workloadLink, workloadList, workloadTable } from "./workloads.js";
 
 const MOST_ROWS = 200;
+
 export function nodePage(fleet, name) {
   const path = `nodes/${encodeURIComponent(name)}`;
   const [top, verdict, drain, rest] = [h("div", { className: "row" }), h("div", { role: "status", tabIndex: -1 }), h("div"), h("div", { className: "stack" })];
@@ -67,18 +68,19 @@ export function nodePage(fleet, name) {
     h("button", { className: "primary" }, "Drain"),
   );
   show(top, h("h1", null, name));
-  const content = [top, card("May it be switched off?", verdict, drain, mayChange && controls, problem), rest];
+  const content = [top, fleet.isKubernetes ? "" : card("May it be switched off?", verdict, drain, mayChange && controls, problem), rest];
   return { content, update: () => (judge(), (!isMissing || fleet.nodes.has(name)) && poll()) };
 }
 
 function heading(node) {
+  const status = node.node.labels?.["@out-of-service"] ? "out of service" : node.status;
   const elsewhere = ["tenant", "address", "slurm", "kubernetes"].filter((key) => node.node[key]);
   return [
     h("h1", null, node.name),
-    text(node.status === "ready" ? "good" : "bad", node.status),
+    text(status === "ready" ? "good" : "bad", status),
     node.overbooked && text("bad", "overbooked"),
     elsewhere.map((key) => text("dim", `${key}: ${node.node[key]}`)),
-    Object.entries(node.node.labels ?? {}).map(([key, value]) => text("chip", `${key}=${value}`)),
+    Object.entries(node.node.labels ?? {}).filter(([key]) => !key.startsWith("@")).map(([key, value]) => text("chip", `${key}=${value}`)),
     (node.node.taints ?? []).map((taint) => text("chip warn", taint)),
   ];
 }

@@ -5,6 +5,7 @@ import { ask, call } from "./api.js";
 import { card, form, h, meter, show, table, text } from "./dom.js";
 import { live, pageOf } from "./polling.js";
 import { count, moment, request } from "./words.js";
+import { blockedPods } from "./workloads.js";
 
 const ASKED = { cpu: "4", memory: "16Gi", disk: "", gpu: "0.5", selector: "zone in (a,b)", tolerations: "", tenant: "" };
 const HIDDEN = "another tenant's workload";
@@ -59,7 +60,8 @@ export function queuePage(fleet) {
     .filter(([name]) => name !== "tenant" || !fleet.caller.tenant)
     .map(([name, example]) => control(name, name, () => {}, { placeholder: example && `e.g. ${example}`, size: name === "selector" ? 20 : 8 }));
   const question = form(explain, fields, h("button", { className: "primary" }, "Ask"));
-  return pageOf([card("The queue", line.element), card("Would this fit, and where?", question, answer)], line);
+  const blocked = fleet.isKubernetes ? [blockedPods()] : [];
+  return pageOf([card("The queue", line.element), ...blocked.map((each) => each.card), card("Would this fit, and where?", question, answer)], line, ...blocked);
 }
 
 function funnel({ placement, refusal, checked, reasons, verdicts }) {

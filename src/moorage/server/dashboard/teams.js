@@ -1,4 +1,4 @@
-// What each team uses, against its guarantee and its quota: now, and day by day.
+// What each team uses, against its guarantee and its quota: now, while the page is open, and day by day.
 
 import { pager, teamLink } from "./address.js";
 import { ask } from "./api.js";
@@ -10,6 +10,7 @@ import { workloadList, workloadTable } from "./workloads.js";
 
 const DAYS = 30;
 const DAY = 86400;
+const SAMPLES = 60; // of the use while the page is open
 const MOST_TEAMS = 200;
 const UNITS = { cpu: 1000, gpu: 1000, memory: 2 ** 30, disk: 2 ** 30 }; // of an hour of use
 
@@ -32,7 +33,6 @@ export function shareTable(share) {
   return table(HEADINGS, all.map((resource) => shareRow(share, resource)), "It holds nothing, and has no limits.");
 }
 
-// A bar for each day's mean use, and a line at today's guarantee.
 function days(share, usage) {
   const [resource, today] = [mainResource(share), Math.floor(usage.at / DAY)];
   const means = Array.from({ length: DAYS }, (_, index) => {
@@ -41,12 +41,27 @@ function days(share, usage) {
     const hours = usage.byTeam.get(`${share.name}/${day}`)?.[resource] ?? 0;
     return [day, (hours * (UNITS[resource] ?? 1) * 3600) / Math.max(Math.min(usage.at - start, DAY), 1)];
   });
-  const guaranteed = share.guaranteed[resource] ?? 0;
-  const most = Math.max(guaranteed, ...means.map(([, mean]) => mean));
-  const sized = (element, value) => ((element.style.height = `${(100 * value) / (most || 1)}%`), element);
-  const bars = means.map(([day, mean]) => sized(h("span", { title: `${day}: ${amount(resource, mean)} ${resource}` }), mean));
-  const label = `${resource} on each of the last ${DAYS} days: at most ${amount(resource, Math.max(...means.map(([, mean]) => mean)))}`;
-  return h("span", { className: "days", role: "img", "aria-label": label }, bars, guaranteed > 0 && sized(h("i"), guaranteed));
+  return chart(share, means, `on each of the last ${DAYS} days`);
+}
+
+// Returns a function that notes a share's use, and draws all that it has noted of that team.
+function recorder() {
+  const byTeam = new Map();
+  return (share) => {
+    const samples = [...(byTeam.get(share.name) ?? Array(SAMPLES).fill(["", {}])), [new Date().toLocaleTimeString(), share.used]].slice(-SAMPLES);
+    byTeam.set(share.name, samples);
+    return chart(share, samples.map(([at, used]) => [at, used[mainResource(share)] ?? 0]), "since this page was opened");
+  };
+}
+
+// A bar for each time and use, and a line at the guarantee.
+function chart(share, uses, period) {
+  const resource = mainResource(share);
+  const [guaranteed, peak] = [share.guaranteed[resource] ?? 0, Math.max(...uses.map(([, use]) => use))];
+  const sized = (element, value) => ((element.style.height = `${(100 * value) / (Math.max(guaranteed, peak) || 1)}%`), element);
+  const bars = uses.map(([at, use]) => sized(h("span", { title: at && `${at}: ${amount(resource, use)} ${resource}` }), use));
+  const label = `${resource} ${period}: at most ${amount(resource, peak)}`;
+  return h("span", { className: "chart", role: "img", "aria-label": label }, bars, guaranteed > 0 && sized(h("i"), guaranteed));
 }
 
 // Usage reads every workload from the store, so it is asked for once.
@@ -59,26 +74,28 @@ function usageOf(tenant, arrived) {
   return usage;
 }
 
-const CAPTION = `Each bar is a day's mean, in UTC, for the last ${DAYS}. The line is the guarantee as it is now.`;
+const caption = (usage) => `“Lately” gets a bar at each refresh of this page. ${usage ? `“By day” has the means of the last ${DAYS} days, in UTC. ` : ""}The line is the guarantee as it is now.`;
 
-export function teamsPage() {
-  const usage = usageOf(null, () => list.update(true));
+export function teamsPage(fleet) {
+  const [usage, lately] = [!fleet.isKubernetes && usageOf(null, () => list.update(true)), recorder()];
   const list = live(() => ask("v1/shares"), ({ items }) => {
     const rows = items.sort((a, b) => byName(a.name ?? "", b.name ?? "")).slice(0, MOST_TEAMS).map((share) =>
-      [teamLink(share.name) ?? "no team", ...shareRow(share, mainResource(share)), count(share.queued), days(share, usage)]);
+      [teamLink(share.name) ?? "no team", ...shareRow(share, mainResource(share)), count(share.queued), lately(share), usage && days(share, usage)]);
     return [
-      table(["team", ...HEADINGS, "queued", "by day"], rows, "No team has anything yet."),
-      h("p", { className: "dim" }, CAPTION, items.length > MOST_TEAMS && ` These are the first ${MOST_TEAMS} teams. Search for any other.`),
+      table(["team", ...HEADINGS, "queued", "lately", usage ? "by day" : ""], rows, "No team has anything yet."),
+      h("p", { className: "dim" }, caption(usage), items.length > MOST_TEAMS && ` These are the first ${MOST_TEAMS} teams. Search for any other.`),
     ];
   });
   return pageOf([card("Teams", list.element)], list);
 }
 
 export function teamPage(fleet, name) {
-  const usage = usageOf(name, () => share.update(true));
+  const [usage, lately] = [!fleet.isKubernetes && usageOf(name, () => share.update(true)), recorder()];
   const share = live(() => ask("v1/shares", { tenant: name }), ({ items }) => {
     const own = items.find((each) => each.name === name);
-    return own ? [shareTable(own), h("div", { className: "wide" }, days(own, usage)), h("p", { className: "dim" }, CAPTION)] : "It holds nothing.";
+    if (!own) return "It holds nothing.";
+    const charts = h("div", { className: "columns wide" }, h("div", null, "Lately", lately(own)), usage && h("div", null, "By day", days(own, usage)));
+    return [shareTable(own), charts, h("p", { className: "dim" }, caption(usage))];
   });
   const line = queueOf({ tenant: name, page: "" });
   const list = live(() => workloadList({ tenant: name }), (found) => [workloadTable(found.items), pager(found)]);

@@ -5,6 +5,7 @@ import { ask } from "./api.js";
 import { card, h, table } from "./dom.js";
 import { live, pageOf } from "./polling.js";
 import { moment } from "./words.js";
+import { stateName } from "./workloads.js";
 
 const BEFORE = 0.25; // of the axis is the past
 
@@ -13,7 +14,7 @@ export function timelinePage() {
     const now = Date.now() / 1000;
     const spans = [
       ...found.reserved.map((each) => [link(each.is_gang ? "gang" : "workload", each.name, each.tenant), "set aside", each.nodes, each.start ?? now, each.end]),
-      ...found.items.map((each) => [link(each.gang ? "gang" : "workload", each.gang ?? each.workload, each.tenant), each.state, each.gang ? [] : [each.node], each.booked_at ?? each.since, each.stop_by ?? each.deadline]),
+      ...found.items.map((each) => [link(each.gang ? "gang" : "workload", each.gang ?? each.workload, each.tenant), stateName(each.state), each.gang ? [] : [each.node], each.booked_at ?? each.since, each.stop_by ?? each.deadline]),
     ];
     const ahead = Math.max(60, ...spans.map(([, , , start, end]) => (end || start) - now));
     const place = (at) => Math.min(Math.max(BEFORE + ((1 - BEFORE) * (at - now)) / ahead, 0), 1);

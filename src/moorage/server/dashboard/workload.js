@@ -3,6 +3,7 @@
 import { here, link, nodeLink, teamLink } from "./address.js";
 import { ask, unlessMissing } from "./api.js";
 import { card, facts, h, table, text } from "./dom.js";
+import { eventTable } from "./events.js";
 import { live, pageOf } from "./polling.js";
 import { waitFacts } from "./queue.js";
 import { date, fullName, moment, request } from "./words.js";
@@ -19,7 +20,8 @@ function withPlaceInLine(path, name, tenant) {
   };
 }
 
-function historyOf(name, tenant) {
+function historyOf({ isKubernetes }, name, tenant) {
+  if (isKubernetes) return live(() => ask("dashboard/events", { q: JSON.stringify(name), tenant }), ({ items }) => eventTable(items), 5000);
   return live(() => ask("v1/history", { name, tenant, limit: MOST_STEPS }), ({ items, next }) => {
     const own = items.filter((step) => tenant || !step.tenant); // with no tenant given, the server has everyone's
     const rows = own.map((step) => [date(step.at), step.workload, step.event.replaceAll("_", " "), nodeLink(step.node), step.fault ?? step.cause, step.by]);
@@ -61,7 +63,7 @@ export function workloadPage(fleet, name) {
       h("details", null, h("summary", null, "The whole request"), h("pre", null, JSON.stringify(asked, null, 2))),
     ];
   }, 1000);
-  const history = historyOf(name, tenant);
+  const history = historyOf(fleet, name, tenant);
   const content = [h("h1", null, fullName(tenant, name)), card("Now", now.element), card("History", history.element)];
   if (fleet.caller.role === "read-only") return pageOf(content, now, history);
   const log = live(() => ask(`v1/workloads/${encodeURIComponent(name)}/logs`, { tenant }), (found) =>
@@ -77,6 +79,6 @@ export function gangPage(fleet, name) {
     workloadTable(gang.placements.slice(0, MOST_MEMBERS)),
     gang.placements.length > MOST_MEMBERS && h("p", { className: "dim" }, `These are the first ${MOST_MEMBERS}.`),
   ]);
-  const history = historyOf(name, tenant);
+  const history = historyOf(fleet, name, tenant);
   return pageOf([h("h1", null, fullName(tenant, name)), card("Now", now.element), card("History", history.element)], now, history);
 }

@@ -7,12 +7,18 @@ import { live, pageOf } from "./polling.js";
 import { moment, request } from "./words.js";
 
 const STATES = [["", "not ended"], ["queued"], ["reserved"], ["running"], ["paused"], ["stopping"], ["lost"], ["ended"]];
+const POD_STATES = [["", "not ended"], ["queued"], ["stopping"], ["ended"]];
 
 export const workloadLink = ({ workload, tenant }) => link("workload", workload, tenant);
 
+// Kubernetes' scheduler does not follow a pod from bound to running.
+let isKubernetes = false;
+export const setKubernetes = (value) => (isKubernetes = value);
+export const stateName = (state) => (isKubernetes && ["reserved", "running"].includes(state) ? "placed" : state);
+
 export function stateOf({ state, cause, fault }) {
   const asked = cause === "resuming" ? "asked to resume" : "asked to pause";
-  const words = !cause ? state : state === "paused" ? asked : `${state} (${cause})`;
+  const words = !cause ? stateName(state) : state === "paused" ? asked : `${state} (${cause})`;
   return [words, fault && h("div", { className: "bad" }, fault)];
 }
 
@@ -31,12 +37,12 @@ export function workloadsPage(fleet) {
   const list = live(workloadList, (found) => [workloadTable(found.items, "No workload matches."), pager(found)]);
   const controls = h("div", { className: "row" },
     control("Name has", "q", list.update, { type: "search" }),
-    control("State", "state", list.update, { choices: STATES }),
+    control("State", "state", list.update, { choices: fleet.isKubernetes ? POD_STATES : STATES }),
     !fleet.caller.tenant && control("Team", "tenant", list.update));
   return pageOf([card("Workloads", controls, list.element)], list);
 }
 
-export function searchPage() {
+export function searchPage(fleet) {
   const { q = "" } = here().values;
   const results = live(() => ask("dashboard/search", { q }), ({ found, most }) => {
     const rows = Object.entries(found).filter(([, keys]) => keys.length).map(([kind, keys]) => [kind, [
@@ -46,5 +52,15 @@ export function searchPage() {
     const past = !q.includes("/") ? link("workload", q) : link("workload", q.split("/")[1], q.split("/")[0]);
     return table(["kind", "names"], rows, ["Nothing has that name now. A workload that ended long ago may have a history: ", past]);
   }, Infinity);
-  return pageOf([card(`Names with “${q}”`, results.element)], results);
+  if (!fleet.isKubernetes) return pageOf([card(`Names with “${q}”`, results.element)], results);
+  const blocked = blockedPods(q);
+  return pageOf([card(`Names with “${q}”`, results.element), blocked.card], results, blocked);
+}
+
+export function blockedPods(q) {
+  const list = live(() => ask("dashboard/blocked", { q }), ({ items, more }) => [
+    table(["pod", "why it waits"], items, "None."),
+    more && h("p", { className: "dim" }, "There are more. Search for any other."),
+  ]);
+  return { ...list, card: card("Pods that cannot join the line yet", list.element) };
 }

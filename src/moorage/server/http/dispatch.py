@@ -160,7 +160,7 @@ def _replay(call: Call, route: Route, earlier: StoredReply) -> HttpResponse:
     elif isinstance(value, DeploymentState):
         value = call.fleet.deployment(value.name, tenant=value.tenant)
     elif isinstance(value, DrainStatus):
-        value = call.verify_if_drained(call.fleet.drain_status(value.node))
+        value = call.verify_if_drained(call.fleet.drain_status(value.node, gpus=value.gpus or None))
     elif isinstance(value, NodeInfo):
         value = call.node_info(call.fleet.node(value.name))
     return _encode(call, Reply(value, 202 if getattr(value, "state", "") == "queued" else 200))

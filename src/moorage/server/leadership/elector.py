@@ -159,7 +159,7 @@ class LeaderElector:
         except (StoreRefused, InvalidInput):
             raise
         except Exception as error:  # a bug: memory may be wrong, so reload from the store
-            log.exception("term failed")
+            log.exception("leading failed")
             raise Unavailable("the server is reloading its fleet") from error
         finally:
             self.leader = None

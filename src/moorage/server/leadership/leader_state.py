@@ -7,9 +7,10 @@ could still be lost. If a commit fails, the state is discarded and the leader is
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import chain
 
+from moorage.fleet.changes import Change, node_of
 from moorage.fleet.fleet import state_of
 from moorage.fleet.nodes import health
 from moorage.model.errors import Unavailable
@@ -20,7 +21,7 @@ from moorage.server.leadership.feed import ServiceKey
 from moorage.server.leadership.health_log import HealthLog
 from moorage.server.leadership.log_relay import LogRelay
 from moorage.server.leadership.stored_state import StoredState
-from moorage.store.base import Batch, Row, Store
+from moorage.store.base import Batch, Row, Store, StoredEvent
 from moorage.tenant_metrics import TenantMetrics
 
 # After this long with no commit, as when the process was frozen, another server may lead.
@@ -28,6 +29,8 @@ LEASE_VALID_SECONDS = 2.0
 
 
 class LeaderState:
+    is_kubernetes = False  # see `kube_dashboard.py`, which also has the only `shown_names`
+
     def __init__(self, stored: StoredState, store: Store | None = None) -> None:
         self.stored, self.settings = stored, stored.settings
         self.store = store  # for its `reader` only
@@ -37,6 +40,7 @@ class LeaderState:
         self.writable = True  # False from a failed commit until the store takes writes again
         self.commit_requested = asyncio.Event()
         self.slurm_counts: dict[str, int] | None = None  # by state, while Slurm answers
+        self.shown_names: dict[str, str] = {}  # for a workload or gang, where that is not its own
 
         self._last_batched = self.feed.last  # the last change in a commit, done or under way
         self._loaded = self.feed.last
@@ -110,19 +114,24 @@ class LeaderState:
         self._lease_valid_until = started + LEASE_VALID_SECONDS
         self.health_log.collect(changes, braked)
         self.tenant_metrics.add(changes)
+        self.publish(changes, events, services)
+        waiters, self._committing = self._committing, None
+        for future in waiters:
+            if not future.done():
+                future.set_result(None)
+        return batch
+
+    def publish(
+        self, changes: list[Change], events: list[StoredEvent], services: Iterable[Key]
+    ) -> None:
         for change in changes:
-            if (node := rows.node_of(change)) in self.state.engine.accounts:
+            if (node := node_of(change)) in self.state.engine.accounts:
                 self._last_change_on[node] = change.number
             else:
                 self._last_change_on.pop(node, None)
         if events:
             keys = chain(rows.watch_keys(changes, events), map(ServiceKey, services))
             self.feed.publish(events, keys if self.feed.is_watched else ())
-        waiters, self._committing = self._committing, None
-        for future in waiters:
-            if not future.done():
-                future.set_result(None)
-        return batch
 
     def end(self, why: str) -> None:
         self._failure = f"{why}; the outcome is unknown, and it is safe to repeat the call"

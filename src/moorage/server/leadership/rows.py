@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 import msgspec
 
 from moorage.fleet import kinds
-from moorage.fleet.changes import Change
+from moorage.fleet.changes import Change, node_of
 from moorage.fleet.kinds import Value
 from moorage.formats import wire
 from moorage.model.records import NodeState, Placement
@@ -31,12 +31,6 @@ def stored(change: Change, now: float, keep_ended: float) -> tuple[Row, StoredEv
         Row(kind.name, key_of(value), position, expires, text),
         StoredEvent(change.number, kind.tenant(value), wire.encode(event).decode()),
     )
-
-
-def node_of(change: Change) -> str:
-    """The node that a change is about or on, if any."""
-    value = change.value
-    return value.name if isinstance(value, NodeState) else getattr(value, "node", None) or ""
 
 
 def watch_keys(changes: list[Change], events: list[StoredEvent]) -> Iterator[Hashable]:

@@ -49,11 +49,17 @@ def _placements(call: Call) -> Iterator[Placement]:
     found: Iterator[Placement] = chain(
         reversed(state.placements.values()), reversed(state.ended.values())
     )
+    if "node" in call.query:
+        account = state.engine.accounts.get(call.query["node"])
+        found = reversed([*account.oldest_first()] if account else [])
     if tenant is not None:
-        found = (own for own in found if own.tenant == tenant)
+        found = (p for p in found if p.tenant == tenant)
+    shown = call.leader.shown_names.get
     if "/" in text:
-        return (own for own in found if text in f"{own.tenant}/{own.workload}".casefold())
-    return (own for own in found if text in own.workload.casefold()) if text else found
+        return (
+            p for p in found if text in f"{p.tenant}/{shown(p.workload, p.workload)}".casefold()
+        )
+    return (p for p in found if text in shown(p.workload, p.workload).casefold()) if text else found
 
 
 def _nodes(call: Call) -> Iterator[NodeAccount]:
@@ -68,30 +74,30 @@ def search(call: Call) -> dict[str, Any]:
     """For each kind, the first few whose names have the text, whatever its case."""
     state, tenant, text = call.leader.state, call.tenant, call.query.get("q", "").casefold()
     teams = [share.name for share in call.fleet.shares(tenant=tenant)]
+    shown = call.leader.shown_names.get
     keys: dict[str, Iterable[tuple[str | None, str]]] = {
         "node": ((None, account.name) for account in _nodes(call)),
         "team": ((None, name) for name in teams if name and tenant in (None, name)),
         "deployment": (key for key in state.deployments if tenant in (None, key[0])),
         "service": (key for key in state.services.workers if tenant in (None, key[0])),
-        "gang": (key for key in state.gangs if tenant in (None, key[0])),
-        "workload": ((own.tenant, own.workload) for own in _placements(call)),
+        "gang": ((own, shown(name, name)) for own, name in state.gangs if tenant in (None, own)),
     }
-    found = {}
-    for kind, every in keys.items():
-        matches = (key for key in every if text in f"{key[0] or ''}/{key[1]}".casefold())
-        found[kind] = heapq.nsmallest(FOUND + 1, matches, key=lambda key: len(key[1]))
+    matches = {
+        kind: (key for key in every if text in f"{key[0] or ''}/{key[1]}".casefold())
+        for kind, every in keys.items()
+    }
+    matches["workload"] = ((p.tenant, shown(p.workload, p.workload)) for p in _placements(call))
+    found = {
+        kind: heapq.nsmallest(FOUND + 1, every, key=lambda key: len(key[1]))
+        for kind, every in matches.items()
+    }
     return {"found": found, "most": FOUND}
 
 
 @route("GET /dashboard/workloads", READERS, Any, query=LIST | {"state": str, "node": str})
 def workload_list(call: Call) -> dict[str, Any]:
     """With no `state`, all that have not ended."""
-    state, node = call.query.get("state"), call.query.get("node")
-    found: Iterable[Placement] = _placements(call)
-    if node is not None:
-        account = call.leader.state.engine.accounts.get(node)
-        there = reversed([*account.oldest_first()]) if account else ()
-        found = (own for own in there if call.tenant in (None, own.tenant))
+    state, found = call.query.get("state"), _placements(call)
     items, total = _page(
         call, (p for p in found if (p.state == state if state else p.state != "ended"))
     )
@@ -184,6 +190,21 @@ def drain_list(call: Call) -> dict[str, Any]:
 
     items, total = _page(call, rows)
     return {"items": [shown(*row) for row in items], "total": total, "rows": ROWS}
+
+
+@route("GET /dashboard/leaving", READERS, Any, query=LIST)
+def leaving(call: Call) -> dict[str, Any]:
+    """The workloads that are on a held node or GPU, or that a planned drain will stop."""
+    accounts = call.leader.state.engine.accounts.values()
+    found = (
+        p
+        for account in accounts
+        if account.holds or account.planned or account.gpu_holds
+        for p in account.oldest_first()
+        if call.tenant in (None, p.tenant) and (p.drain_at or account.is_held(p))
+    )
+    items, total = _page(call, found)
+    return {"items": [_seen(call, p) for p in items], "total": total, "rows": ROWS}
 
 
 @route("GET /dashboard/events", READERS, Any, query=LIST | {"kind": str, "before": int})

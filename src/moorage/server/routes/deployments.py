@@ -7,11 +7,9 @@ from msgspec import structs
 from moorage.formats import wire
 from moorage.formats.bodies import Applied, Declared, Page, Scale, addressable
 from moorage.model import fields, limits
-from moorage.model import tenant as tenants
 from moorage.model.deployments import Deployment, DeploymentState
 from moorage.model.errors import Denied
 from moorage.model.node import Node
-from moorage.model.tenant import Tenant
 from moorage.server.http.calls import OWNERS, READERS, TENANT, Call, route
 from moorage.server.routes import paging
 
@@ -29,10 +27,6 @@ def _node(given: dict[str, Any]) -> Node:
     return node
 
 
-def _tenant(given: dict[str, Any]) -> Tenant:
-    return tenants.parse(**fields.record(given, Tenant.__struct_fields__, ["name"]))
-
-
 @route("POST /v1/apply", OWNERS, Applied, body=Declared, query=TENANT)
 def apply(call: Call) -> Applied:
     """Make nodes, tenants and deployments match these, all or nothing. A tenant gives only the last."""
@@ -41,7 +35,7 @@ def apply(call: Call) -> Applied:
         raise Denied("only an administrator may apply nodes or tenants")
     readers: dict[str, Any] = {
         "nodes": _node,
-        "tenants": _tenant,
+        "tenants": wire.tenant_from,
         "deployments": lambda own: _callers(call, own),
     }
     for kind, read in readers.items():

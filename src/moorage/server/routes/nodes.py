@@ -9,7 +9,15 @@ from msgspec import structs
 
 from moorage.fleet.nodes import heartbeats
 from moorage.fleet.nodes.membership import changed
-from moorage.formats.bodies import Heartbeat, Joining, News, NodeInfo, Page, addressable
+from moorage.formats.bodies import (
+    ADMINISTRATORS_FIELDS,
+    Heartbeat,
+    Joining,
+    News,
+    NodeInfo,
+    Page,
+    addressable,
+)
 from moorage.model import fields, quantities, selectors
 from moorage.model.errors import Conflict, Denied, InvalidInput
 from moorage.model.fields import field, quote
@@ -22,7 +30,6 @@ from moorage.server.leadership.tokens import CREDENTIAL_SECONDS
 from moorage.server.routes import paging
 
 MAX_KINDS = 16
-ADMINISTRATORS_FIELDS = {"tenant", "slurm", "kubernetes", "share", "listing"}
 
 
 def _node_from_body(call: Call, given: dict[str, Any]) -> Node:
@@ -231,7 +238,7 @@ async def assignments(call: Call) -> Assignments:
 
 @route("POST /v1/nodes/{name}/fence", ADMIN, NodeInfo)
 def fence(call: Call) -> NodeInfo:
-    """Give your word that a machine is really off. It is recorded with your token's name."""
+    """Confirm that a machine is really off. It is recorded with your token's name."""
     return call.node_info(call.fleet.fence(call.node(), by=call.caller_label))
 
 

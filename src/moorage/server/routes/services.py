@@ -78,7 +78,7 @@ def gateway_heartbeat(call: Call) -> Service:
     is_essential=True,
 )
 def sign_off_gateway(call: Call) -> None:
-    """A gateway's own word that it has stopped, with nothing in flight."""
+    """A gateway says that it has stopped, with nothing in flight."""
     call.fleet.sign_off_gateway(
         call.path["name"], tenant=call.tenant, instance=call.query.get("instance", "")
     )
@@ -86,7 +86,7 @@ def sign_off_gateway(call: Call) -> None:
 
 @route("POST /v1/gateways/{name}/fence", ADMIN, Gateway, query=TENANT)
 def fence_gateway(call: Call) -> Gateway:
-    """Give your word that a gateway is really off. It is recorded with your token's name."""
+    """Confirm that a gateway is really off. It is recorded with your token's name."""
     return call.fleet.fence_gateway(call.path["name"], tenant=call.tenant, by=call.caller_label)
 
 

@@ -10,11 +10,11 @@ from moorage.model.sharing import TenantShare, Waiting
 from moorage.server.http import privacy
 from moorage.server.http.calls import OWNERS, READERS, TENANT, Call, Reply, route
 from moorage.server.routes import paging
-from moorage.server.routes.workloads import all_as_callers, as_callers
+from moorage.server.routes.workloads import all_with_caller_tenant, with_caller_tenant
 
 
 def _callers_gang(call: Call, given: NewGang, name: str) -> Gang:
-    members = all_as_callers(call, given.members, "members")
+    members = all_with_caller_tenant(call, given.members, "members")
     return Gang(**structs.asdict(structs.replace(given, name=addressable(name), members=members)))
 
 
@@ -86,7 +86,7 @@ def victims(call: Call) -> Items[Placement]:
     if (workload is None) == (given is None):
         raise InvalidInput("give either a workload or a gang")
     found = call.fleet.victims(
-        as_callers(call, workload)
+        with_caller_tenant(call, workload)
         if given is None
         else _callers_gang(call, given, given.name or "gang")
     )

@@ -34,10 +34,12 @@ ONE: dict[str, Any] = {"query": TENANT, "if_match": True}
 def workload_from_body(call: Call, name: str) -> Workload:
     """The workload in the body, as the caller's own."""
     tenant = call.tenant_of(fields.optional("tenant", fields.name, call.body.get("tenant")))
-    return as_callers(call, wire.workload_from({"name": name} | call.body | {"tenant": tenant}))
+    return with_caller_tenant(
+        call, wire.workload_from({"name": name} | call.body | {"tenant": tenant})
+    )
 
 
-def as_callers(call: Call, workload: Workload) -> Workload:
+def with_caller_tenant(call: Call, workload: Workload) -> Workload:
     tenant = fields.optional("tenant", fields.name, call.tenant_of(workload.tenant))
     addressable(workload.name)
     if tenant == workload.tenant:
@@ -46,12 +48,12 @@ def as_callers(call: Call, workload: Workload) -> Workload:
 
 
 def workloads_from_body(call: Call) -> list[Workload]:
-    return all_as_callers(call, call.body.workloads, "workloads")
+    return all_with_caller_tenant(call, call.body.workloads, "workloads")
 
 
-def all_as_callers(call: Call, workloads: list[Workload], field: str) -> list[Workload]:
+def all_with_caller_tenant(call: Call, workloads: list[Workload], field: str) -> list[Workload]:
     check_count(workloads, field)
-    return [as_callers(call, workload) for workload in workloads]
+    return [with_caller_tenant(call, workload) for workload in workloads]
 
 
 def check_count(items: list[Any], field: str) -> None:
@@ -101,7 +103,7 @@ def place_all(call: Call) -> Reply:
 def adopt(call: Call) -> Reply:
     """Enter a workload that is on the node already, even if that overbooks it."""
     given = structs.asdict(call.body)
-    workload, node = as_callers(call, given.pop("workload")), call.node()
+    workload, node = with_caller_tenant(call, given.pop("workload")), call.node()
     if call.fleet.node(node).node.tenant not in (None, workload.tenant):
         raise Conflict("a tenant sees and manages all that is on its node, so this must be its own")
     is_repeat = key_of(workload) in call.leader.state.placements
