@@ -75,7 +75,7 @@ class EverythingSimulation(deployments.DeploymentActions, MachineSimulation):
         return actions | {
             self.send: 28, self.gang_with_a_name: 2, self.in_bulk: 0.3, self.amend: 0.5,
             self.hold_some: 0.6, self.apply: 0.5, self.change_a_deployment: 0.4, self.load: 6,
-            self.chat: 4, self.crash: 0.2,
+            self.chat: 4, self.crash: 0.2, self.store_fails: 0.1,
         }  # fmt: skip
 
     def stored(self, batch, changes):
