@@ -389,11 +389,13 @@ def test_an_update_leaves_the_replicas_apart(clock):
         assert sorted(placement.node for placement in fleet.placements()) == ["a", "b"]
 
 
-def test_a_worker_that_was_asked_to_pause_still_finishes_its_requests(fleet):
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_worker_that_is_lost_or_was_asked_to_pause_still_finishes_its_requests(fleet, is_lost):
     apply(fleet, 1), settle(fleet)
     gateway = Gateway(fleet)
     gateway.beat(), fleet.update_node("a", agent="runs")
-    fleet.pause("d-0"), fleet.stop("d-0")
+    fleet.report("a", status="down") if is_lost else fleet.pause("d-0")
+    fleet.stop("d-0")
     assert fleet.placement("d-0").finishing
 
 

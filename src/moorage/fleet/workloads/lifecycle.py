@@ -226,8 +226,9 @@ def ask_to_stop(state: FleetState, old: Placement, cause: str, **fields: Any) ->
     """Its lease and time limit are dropped, so that only a report that it is gone frees its room."""
     if old.state == "stopping":
         return old
-    # Until its agent reports a pause, it may still be answering requests.
-    may_run = old.state == "running" or (old.state == "paused" and old.cause is not None)
+    # Gateways may still reach a worker that is lost, or whose agent has yet to report a pause.
+    last = old.was if old.state == "lost" else old.state
+    may_run = last == "running" or (last == "paused" and old.cause is not None)
     finishing = may_run and bool(state.gateways) and gateway_reports.may_be_using(state, old)
     has_grace = finishing or spec_in(old).life.runner
     new = change(
