@@ -154,6 +154,7 @@ def shown(server):
             del link["problem"]  # which changes when the server first polls
     for each in found["gangs"]:
         each.pop("expected_start", None)
+    found["settings"] = server.http.get("/v1/settings").json()
     found["usage"] = [
         dict(row.hours) for row in server.admin.usage(since="2020-01-01", tenant="done").rows
     ]
@@ -223,7 +224,7 @@ def write(folder):
         postgres = Postgres(data)
         stores = {"sqlite": f"{home}/fleet.db", "postgres": postgres.new_database()}
         for kind, db in stores.items():
-            with running(Server(Path(home), db)) as server:
+            with running(Server(Path(home), db, max_grace="20m")) as server:
                 fill(server.ready())
                 (folder / f"{kind}.json").write_text(
                     json.dumps(shown(server), ensure_ascii=False) + "\n"
