@@ -47,6 +47,7 @@ def test_pods_and_groups_have_their_names_on_every_page_and_after_a_takeover(
     pods += [cluster.pod(f"train-{index}", "4", metadata=in_group) for index in (0, 1)]
     volume = {"name": "v", "persistentVolumeClaim": {"claimName": "missing"}}
     pods.append(cluster.pod("stuck", volumes=[volume]))
+    pods.append(cluster.pod("gated", schedulingGates=[{"name": "example.com/wait"}]))
 
     page.set_viewport_size(PHONE)
     sign_in(page, leader, TOKEN)
@@ -56,6 +57,8 @@ def test_pods_and_groups_have_their_names_on_every_page_and_after_a_takeover(
         "workload/train-0?tenant=default": ["default/shown", "place in line", "queued"],
         "gang/shown?tenant=default": ["default/train-1", "place in line"],
         "queue": ["default/shown", "2 × 4 cpu", "default/stuck", "missing"],  # noqa: RUF001
+        "workload/stuck?tenant=default": ["pending", "PersistentVolumeClaim"],
+        "workload/gated?tenant=default": ["has a scheduling gate"],
         "timeline": ["default/web"],
         "teams": ["default", "lately"],
         "team/default": ["default/shown", "default/web"],
@@ -76,7 +79,7 @@ def test_pods_and_groups_have_their_names_on_every_page_and_after_a_takeover(
     assert call(leader, "GET", "/v1/tokens").status_code == 404
 
     sign_in(page, standby, TOKEN, "#/workload/web?tenant=default")
-    expect(page.locator("#lost")).to_contain_text("stands by")
+    expect(page.locator("#lost")).to_contain_text("does not hold the Lease")
     leader.process.terminate()
     shows(page, "placed", "k1")
     cluster.delete("web")

@@ -44,7 +44,7 @@ def test_a_node_is_found_drained_and_undrained_by_keyboard(serve, page):
     expect(verdict).to_contain_text("It has no hold")
     page.get_by_label("Reason").press("Enter")
     expect(page.get_by_role("status")).to_be_focused()
-    expect(verdict).to_have_text("Not yet. It is draining; expected end: in 2h.")
+    expect(verdict).to_have_text("Not yet. It is draining; expected end: in 3h.")
     expect(page.get_by_label("Reason")).to_be_hidden()
     page.get_by_role("button", name="Undrain").focus()
     server.admin.release("job")
@@ -195,7 +195,7 @@ def test_every_page_under_every_role_on_a_phone(serve, page, role):
         "workloads?q=TRAIN": ["acme/train", *["rival/train"] * (not is_tenant)],
         "workload/train?tenant=acme": ["running", "3 gpu", "Gpu-1", "confirmed"],
         "workload/long-gone": ["none of that name"],
-        f"gang/{name}?tenant=acme": [MARKUP, "place in line", "in 4h", "acme/member"],
+        f"gang/{name}?tenant=acme": [MARKUP, "place in line", "in 5h", "acme/member"],
         "queue": [MARKUP, "Room is set aside for it on Gpu-1", "Drains hold 1 of the nodes"],
         "timeline": [MARKUP, "set aside", "acme/train"],
         "teams": ["acme", "guarantee"],
@@ -205,7 +205,7 @@ def test_every_page_under_every_role_on_a_phone(serve, page, role):
         "deployment/chat?tenant=acme": ["ready", "acme/chat-0"],
         "drains": ["None is on a node", "None of your nodes is held"]
         if is_tenant
-        else [MARKUP, "in 2h", "GPU 3", "Xid 79"],
+        else [MARKUP, "in 3h", "GPU 3", "Xid 79"],
         "node/Gpu-2": ["there is no node"] if is_tenant else ["rival/train", "Xid 79"],
         "events?kind=node&q=xid": ["There are none"] if is_tenant else ["held by admin: Xid 79"],
         "search?q=A": ["acme/chat", "acme/train"],
@@ -219,7 +219,7 @@ def test_every_page_under_every_role_on_a_phone(serve, page, role):
     if is_tenant:
         server.admin.drain("Gpu-1", deadline="4h", reason="for rival")
         page.get_by_role("link", name="Drains").press("Enter")
-        shows(page, "acme/train", "in 3h")
+        shows(page, "acme/train", "in 4h")
         assert "rival" not in page.content()
 
 
@@ -279,6 +279,6 @@ def test_the_live_demo_drains_a_node_under_traffic_and_cleans_up(page, tmp_path)
         said = demo.stderr.read()
     assert (demo.returncode, "simulated" in said, "Traceback" in said) == (0, True, False)
     assert "may be switched off (requests: " in said
-    assert "nlp borrows 40 idle GPUs" in said
+    assert "nlp borrows 56 idle GPUs" in said
     assert said.count(" 0 failed") == said.count("failed")
     assert ([each.is_running() for each in children], list(tmp_path.iterdir())) == ([False] * 2, [])

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from itertools import count
+from typing import Any
 
 from moorage.client import AsyncClient
 from moorage.model.gangs import Gang
 from moorage.model.workload import Workload
 
 H100 = "gpu_model=H100"
-GUARANTEE = 48  # GPUs, which is half of them
+GUARANTEE = 32  # GPUs, which is one of the three racks
 RACK = 4  # nodes
 
 
@@ -26,7 +27,7 @@ class Teams:
     async def _borrow_and_reclaim(self, say: Callable[[str], None]) -> None:
         client = self._client
         await client.place_each(
-            self._job("nlp", "tune", gpu=8, time_limit=30 + 3 * number, preemptible=True)
+            self._job("nlp", "tune", gpu=8, time_limit=20 + 2 * number, preemptible=True)
             for number in range(11)
         )
         (share,) = await client.shares(tenant="nlp")
@@ -41,30 +42,22 @@ class Teams:
         waiting = await self._gang("vision", "sweep")
         say(f"{waiting} is past that guarantee, so it waits for a rack, and short jobs backfill")
         while (await client.gang(waiting, tenant="vision")).state == "queued":
-            await client.place(self._job("vision", "eval", gpu=2, time_limit=4))
-            await asyncio.sleep(2)
+            await client.place(self._job("vision", "eval", gpu=8, time_limit=2, preemptible=True))
+            await asyncio.sleep(3)
         say(f"{waiting} runs")
         while await client.placements(tenant="nlp"):
             await asyncio.sleep(2)
 
-    def _job(
-        self, team: str, kind: str, *, gpu: int, time_limit: int, preemptible: bool = False
-    ) -> Workload:
+    def _job(self, team: str, kind: str, **fields: Any) -> Workload:
         name = f"{kind}-{next(self._numbers)}"
-        return Workload(
-            name,
-            gpu=gpu,
-            tenant=team,
-            selector=H100,
-            wait=True,
-            time_limit=time_limit,
-            preemptible=preemptible,
-        )
+        return Workload(name, tenant=team, selector=H100, wait=True, **fields)
 
     async def _gang(self, team: str, kind: str) -> str:
         is_borrowed = kind == "sweep"
         members = [
-            self._job(team, kind, gpu=8, time_limit=45, preemptible=is_borrowed)
+            self._job(
+                team, kind, gpu=8, time_limit=45, preemptible=is_borrowed, priority=int(is_borrowed)
+            )
             for _ in range(RACK)
         ]
         gang = Gang(f"{kind}-{next(self._numbers)}", members, within="rack", wait=True)

@@ -6,7 +6,7 @@ group's names, on the way in and on the way out. Nothing is stored, so there is 
 
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -34,6 +34,7 @@ from moorage.store.base import Snapshot
 
 EVENTS_KEPT = 10_000
 MOST_CALLS = 200  # open at once
+NOT_LEADING = "this scheduler does not hold the Lease: another does, or it cannot reach Kubernetes"
 
 # What the pages ask of the API, beside their own routes. None of these changes the fleet.
 _OF_THE_API = {
@@ -119,9 +120,20 @@ def _blocked(call: Call) -> dict[str, Any]:
     """The pods that are not in line, since they need something that no node can give."""
     assert isinstance(call.leader, SchedulerState)
     scheduler, text = call.leader.scheduler, call.query.get("q", "").casefold()
-    pods = ((scheduler.cache.pods.get(uid), cause) for uid, cause in scheduler.blocked.items())
-    found = ((str(pod), cause) for pod, cause in pods if pod and text in str(pod))
-    items = list(islice(found, dashboard_lists.ROWS + 1))
+    translator = scheduler.cache.translator
+
+    def found() -> Iterator[tuple[str, str, str]]:
+        for uid, pod in scheduler.cache.pods.items():
+            cause = scheduler.blocked.get(uid)
+            if pod.spec.scheduling_gates and pod.spec.scheduler_name == translator.scheduler:
+                cause = "has a scheduling gate"
+            if cause:
+                tenant = translator.tenant(pod.metadata.namespace)
+                name = _shown(pod.metadata.namespace, pod.metadata.name, tenant)
+                if text in f"{tenant}/{name}".casefold():
+                    yield tenant, name, cause
+
+    items = list(islice(found(), dashboard_lists.ROWS + 1))
     return {"items": items[: dashboard_lists.ROWS], "more": len(items) > dashboard_lists.ROWS}
 
 
@@ -152,7 +164,7 @@ class KubeDashboard:
         async def handler(request: web.Request) -> web.StreamResponse:
             try:
                 if (leader := self._leader) is None:
-                    raise Unavailable("this scheduler stands by; open the one that holds the Lease")
+                    raise Unavailable(NOT_LEADING)
                 response = await self._call(leader, route, request)
             except MoorageError as error:
                 return await _respond(request, dispatch.error_response(error))

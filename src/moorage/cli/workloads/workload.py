@@ -97,7 +97,7 @@ def show(name: Name, tenant: remote.TenantName = None, as_json: options.AsJson =
                 ("expires", remote.moment(found.expires_at)),
                 ("deadline", remote.moment(found.deadline)),
                 ("ready by", remote.moment(found.ready_by)),
-                ("drained at", remote.moment(found.drain_at)),
+                ("a drain stops it", remote.moment(found.drain_at)),
                 ("replaces", found.replaces),
                 ("replaced by", found.replaced_by),
             ]

@@ -119,7 +119,8 @@ function navigate() {
   const { kind, name, values } = here();
   if (kind === "search") search.elements.q.value = values.q ?? "";
   for (const link of nav.children) link.ariaCurrent = link.hash === `#/${kind}` ? "page" : null;
-  page = (PAGES.get(kind) ?? fleetPage)(fleet, name);
+  const isMissing = fleet.isKubernetes && NOT_IN_KUBERNETES.includes(`#/${kind}`);
+  page = ((!isMissing && PAGES.get(kind)) || fleetPage)(fleet, name);
   main.replaceChildren(...page.content);
   page.update();
 }

@@ -16,7 +16,7 @@ export function drainsPage(fleet) {
     const started = performance.now();
     [found, askedAt] = await ask("dashboard/drains", { page: here().values.page }).then((answer) => [answer, started], () => [found, -Infinity]);
     draw();
-  }, false);
+  });
 
   function draw() {
     const isCurrent = !fleet.isLost && performance.now() - askedAt < TRUSTED_MS;
@@ -30,7 +30,7 @@ export function drainsPage(fleet) {
         count(each.blockers), moment(each.expected_end),
       ];
     });
-    if (rows) show(list, table(["node", "what", "state", "held by", "reason", "begins", "deadline", "blockers", "expected end"], rows, "None of your nodes is held."), pager(found));
+    if (rows) show(list, table(["node", "what", "state", "held by", "reason", "begins", "deadline", "blockers", "ends by itself"], rows, fleet.caller.tenant ? "None of your nodes is held." : "No node is held."), pager(found));
   }
   if (!fleet.caller.tenant) return { content: [card("Drains", list)], update: () => (draw(), poll()) };
 

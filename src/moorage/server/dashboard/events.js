@@ -27,11 +27,12 @@ function subject(kind, value) {
   if (kind === "node") return nodeLink(value.name);
   if (kind === "tenant") return teamLink(name);
   if (kind === "workload" || kind === "gang" || kind === "deployment") return link(kind, value.workload ?? name, tenant);
+  if (kind === "promise") return `of room on ${value.nodes.join(", ") || "no node"}, to a preemptor`;
   return fullName(tenant, name ?? value.owner ?? "");
 }
 
 function why(kind, value) {
-  if (kind !== "node") return [value.fault ?? value.reason ?? value.cause, value.preempted_by && ` by ${value.preempted_by}`];
+  if (kind !== "node") return [value.fault ?? value.reason ?? value.cause, value.preempted_by && ` (preempted by ${value.preempted_by})`];
   return [...value.holds, ...(value.gpu_holds ?? [])].map(({ owner, reason }) => h("div", null, `held by ${owner}${reason && ": "}${reason}`));
 }
 

@@ -1,6 +1,6 @@
 // One node: whether it may be switched off, its resources, and what is on it.
 
-import { control, link, listed, pager } from "./address.js";
+import { control, href, link, listed, pager } from "./address.js";
 import { call } from "./api.js";
 import { card, form, h, meter, show, table, text } from "./dom.js";
 import { TRUSTED_MS } from "./drains.js";
@@ -37,7 +37,7 @@ export function nodePage(fleet, name) {
       }
     }
     judge();
-  }, false);
+  });
 
   function judge() {
     const isCurrent = !fleet.isLost && performance.now() - askedAt < TRUSTED_MS;
@@ -85,10 +85,13 @@ function heading(node) {
   ];
 }
 
-function verdictOf({ drain }) {
+function verdictOf({ drain, gpu_holds }) {
+  if (!drain && gpu_holds.length) return "No. Only some of its GPUs are held, so it may be given work at any moment.";
   if (!drain) return "No. It has no hold, so it may be given work at any moment.";
   if (drain.state === "drained") return text("good", "Yes. It is drained.");
-  return text("held", `Not yet. It is draining; expected end: ${moment(drain.expected_end)}.`);
+  const deadline = Math.min(...drain.holds.map((hold) => hold.deadline ?? Infinity));
+  const cutShort = deadline < Infinity && !(drain.expected_end <= deadline) && `, unless its deadline, ${moment(deadline)}, stops the work first`;
+  return text("held", `Not yet. It is draining; expected end: ${moment(drain.expected_end)}`, cutShort, ".");
 }
 
 function holds(node, mayChange) {
@@ -121,7 +124,8 @@ function accounts({ allocatable, charged, untracked, free }) {
 
 function devices(node, { items, total }) {
   const users = (index) => listed(items.filter((each) => each.gpus.includes(index)).map(workloadLink));
-  const rows = node.devices.map((free, index) => [`${index}`, meter(1000 - free, 1000), count(1 - free / 1000), users(index)]);
+  const held = (index) => node.gpu_holds.some(({ gpu }) => gpu === index) && h("a", { href: href("drains") }, " (held)");
+  const rows = node.devices.map((free, index) => [[`${index}`, held(index)], meter(1000 - free, 1000), count(1 - free / 1000), users(index)]);
   const isPartial = total > items.length && h("p", { className: "dim" }, "Only the workloads on this page of the list are named.");
   return card("GPUs", table(["device", "", "booked", "by"], rows), isPartial);
 }

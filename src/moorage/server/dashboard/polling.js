@@ -4,9 +4,8 @@
 import { h, show } from "./dom.js";
 
 const PAUSES = 200; // times as long as the last answer took
-const LONGEST_MS = 30000;
 
-export function polling(ms, ask, mayWaitLonger = true) {
+export function polling(ms, ask, longest = ms) {
   let [isAsking, isOwed, next] = [false, false, 0];
   return async function poll(now = false) {
     if (isAsking) return void (isOwed ||= now);
@@ -14,7 +13,7 @@ export function polling(ms, ask, mayWaitLonger = true) {
     const started = performance.now();
     [isAsking, isOwed] = [true, false];
     await ask().finally(() => (isAsking = false));
-    next = started + Math.max(ms, mayWaitLonger * Math.min(PAUSES * (performance.now() - started), LONGEST_MS));
+    next = started + Math.max(ms, Math.min(PAUSES * (performance.now() - started), longest));
     if (isOwed) await poll(true);
   };
 }
@@ -34,7 +33,7 @@ export function live(ask, draw, ms = 2000) {
     }
     isRefused = false;
     show(element, draw(answer));
-  });
+  }, ms > 1000 ? 30000 : 3000); // a page about one thing asks each second, and is cheap to answer
   return { element, update: (now = false) => (now || !isRefused) && poll(now) };
 }
 

@@ -23,7 +23,7 @@ function mainResource({ guaranteed, quota, used }) {
 function shareRow(share, resource) {
   const [used, limit] = [share.used[resource] ?? 0, share.guaranteed[resource] ?? share.quota[resource]];
   const shown = (amounts) => (resource in amounts ? amount(resource, amounts[resource]) : "");
-  return [resource, amount(resource, used), limit > 0 && meter(used, limit, false), [shown(share.guaranteed), share.is_shrunk && text("bad", " (shrunk)")], shown(share.borrowed), shown(share.quota)];
+  return [resource, amount(resource, used), limit > 0 && meter(used, limit, false), [shown(share.guaranteed), share.is_shrunk && resource in share.guaranteed && text("bad", " (shrunk)")], shown(share.borrowed), shown(share.quota)];
 }
 
 const HEADINGS = ["resource", "used", "", "guaranteed", "borrowed", "quota"];

@@ -31,8 +31,8 @@ export function moment(at) {
   const left = at - Date.now() / 1000;
   const units = [[86400, "d"], [3600, "h"], [60, "m"]];
   const [size, unit] = units.find(([each]) => Math.abs(left) >= 2 * each) ?? [1, "s"];
-  const distance = Math.floor(Math.abs(left) / size) + unit;
-  return left >= 1 ? `in ${distance}` : `${distance} ago`;
+  const distance = Math.round(Math.abs(left) / size) + unit;
+  return Math.abs(left) < 1 ? "now" : left > 0 ? `in ${distance}` : `${distance} ago`;
 }
 
 export function counts(byName) {

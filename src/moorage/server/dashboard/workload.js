@@ -36,9 +36,20 @@ const GONE = "There is none of that name now.";
 
 export function workloadPage(fleet, name) {
   const tenant = here().values.tenant ?? fleet.caller.tenant;
-  const now = live(withPlaceInLine("v1/workloads", name, tenant), ([found, waiting]) => {
+  const placement = withPlaceInLine("v1/workloads", name, tenant);
+
+  // A pod that is kept out of the line has no placement, or only its last one.
+  async function asked() {
+    const [found, waiting] = await placement();
+    const mayBeBlocked = fleet.isKubernetes && (!found || found.state === "ended");
+    const { items } = mayBeBlocked ? await ask("dashboard/blocked", { q: fullName(tenant, name) }) : { items: [] };
+    return [found, waiting, items.find(([owner, pod]) => owner === tenant && pod === name)?.[2]];
+  }
+
+  const now = live(asked, ([found, waiting, blockedBy]) => {
+    if (blockedBy) return facts({ state: "pending", team: teamLink(tenant), "why it waits": blockedBy });
     if (!found) return h("p", { className: "dim" }, GONE);
-    const { name: _, tenant: __, ...asked } = found.request;
+    const { name: _, tenant: __, ...whole } = found.request;
     return [
       facts({
         state: stateOf(found),
@@ -50,17 +61,17 @@ export function workloadPage(fleet, name) {
         address: found.port && `${found.address ?? found.node}:${found.port}`,
         gang: link("gang", found.gang, found.tenant),
         deployment: link("deployment", found.request.labels?.["moorage/deployment"], found.tenant),
-        ends: moment(found.deadline),
+        "time limit ends": moment(found.deadline),
         "lease ends": moment(found.expires_at),
         "must stop": moment(found.stop_by),
-        "drained": moment(found.drain_at),
+        "a drain stops it": moment(found.drain_at),
         "preempted by": found.preempted_by,
         replaces: link("workload", found.replaces, found.tenant),
         "replaced by": link("workload", found.replaced_by, found.tenant),
         exit: found.exit && `status ${found.exit.status ?? "unknown"}`,
         ...waitFacts(waiting),
       }),
-      h("details", null, h("summary", null, "The whole request"), h("pre", null, JSON.stringify(asked, null, 2))),
+      h("details", null, h("summary", null, "The whole request"), h("pre", null, JSON.stringify(whole, null, 2))),
     ];
   }, 1000);
   const history = historyOf(fleet, name, tenant);

@@ -22,8 +22,11 @@ export function stateOf({ state, cause, fault }) {
   return [words, fault && h("div", { className: "bad" }, fault)];
 }
 
+// When it is asked to stop, by its time limit or a drain; or once it is stopping, when it must be gone.
+export const endOf = ({ stop_by, deadline, drain_at }) => stop_by ?? (deadline && drain_at ? Math.min(deadline, drain_at) : (deadline ?? drain_at));
+
 export function workloadTable(placements, whenEmpty = "None.") {
-  const rows = placements.map((each) => [workloadLink(each), stateOf(each), nodeLink(each.node), request(each.request), moment(each.since ?? each.booked_at), moment(each.deadline)]);
+  const rows = placements.map((each) => [workloadLink(each), stateOf(each), nodeLink(each.node), request(each.request), moment(each.since ?? each.booked_at), moment(endOf(each))]);
   return table(["workload", "state", "node", "request", "since", "ends"], rows, whenEmpty);
 }
 
@@ -59,7 +62,7 @@ export function searchPage(fleet) {
 
 export function blockedPods(q) {
   const list = live(() => ask("dashboard/blocked", { q }), ({ items, more }) => [
-    table(["pod", "why it waits"], items, "None."),
+    table(["pod", "why it waits"], items.map(([tenant, name, cause]) => [link("workload", name, tenant), cause]), "None."),
     more && h("p", { className: "dim" }, "There are more. Search for any other."),
   ]);
   return { ...list, card: card("Pods that cannot join the line yet", list.element) };

@@ -158,7 +158,9 @@ def timeline(call: Call) -> dict[str, Any]:
             running[(own.tenant, own.gang) if own.gang else own.id] = own
     start = _first_row(call)
     soonest = heapq.nsmallest(
-        start + ROWS, running.values(), lambda own: own.stop_by or own.deadline or math.inf
+        start + ROWS,
+        running.values(),
+        lambda p: p.stop_by or min(p.deadline or math.inf, p.drain_at or math.inf),
     )
     return {
         "reserved": list(_reserved(call).values())[:ROWS],
