@@ -172,6 +172,8 @@ class DeploymentActions:
             in (*map(gateway.process_of, gateway.workers), *(id for _, id in gateway.open))
             for gateway in self.chat_gateways
         )
+        # One that never served can be reached only by a silent gateway, at an earlier one's address.
+        is_in_use &= placement.was != "reserved"
         assert not is_in_use or self.now >= placement.stop_by, (
             f"a request was cut: {placement.workload}, {placement.cause}"
         )
