@@ -19,13 +19,14 @@ import uvloop
 from harness import TOKEN, Connection, cpu_seconds, database, drive, server
 from playwright.async_api import async_playwright
 
-NODES, LIVE, ROUNDS, SECONDS = 10_000, 100_000, 5, 10
+NODES, LIVE, ROUNDS, SECONDS = 10_000, 100_000, 9, 10
 WANTED = {"cpu": 4, "memory": "16Gi", "gpu": 0.5}
 PAGES = (
     *("", "workloads", "queue", "timeline", "teams", "services", "drains", "events"),
     *("node/n1", "search?q=w77"),
 )
 PAUSES, LONGEST = 200, 30  # as in polling.js
+UNSLOWED = ("/nodes/", "node=", "/drains")  # asked for at the same pace, however slow the answer
 
 WATCH = """window.longest = 0;
 new PerformanceObserver((seen) => seen.getEntries().forEach((task) => {
@@ -63,7 +64,8 @@ async def open_pages(port, repeated):
             while True:
                 began = time.monotonic()
                 assert (await connection.call("GET", target))[0] == 200
-                await asyncio.sleep(max(1, min(PAUSES * (time.monotonic() - began), LONGEST)))
+                longest = 1 if any(part in target for part in UNSLOWED) else LONGEST
+                await asyncio.sleep(max(1, min(PAUSES * (time.monotonic() - began), longest)))
 
     loop, head = asyncio.get_running_loop(), f"host: x\r\nauthorization: Bearer {TOKEN}\r\n\r\n"
     feeds = [(await loop.create_connection(asyncio.Protocol, "127.0.0.1", port))[0] for _ in PAGES]

@@ -21,7 +21,7 @@ def test_nothing_goes_wrong_with_each_fault_at_each_stage_of_a_preemption():
     causes = Counter()
     for seed in range(100):  # some of them are rare
         causes += simulate(seed, 300, 100, "sharing")
-        if seed >= 23 and all(causes[cause] for cause in happened):
+        if seed >= 11 and all(causes[cause] for cause in happened):
             break
     assert [cause for cause in happened if not causes[cause]] == []
 

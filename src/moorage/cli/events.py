@@ -43,7 +43,7 @@ def events(
                 and (name is None or name in _names(change))
                 and node in (None, node_of(change))
             ):
-                print(_json(change) if as_json else _line(change, event.at), flush=True)
+                print(_json(change, event.at) if as_json else _line(change, event.at), flush=True)
 
 
 def _name(change: Change) -> str:
@@ -75,10 +75,11 @@ def _line(change: Change, at: float) -> str:
     return f"{display.log_time(at)} {change.number} {kind} {_name(change)} {change.cause}{now}"
 
 
-def _json(change: Change) -> str:
+def _json(change: Change, at: float) -> str:
     return json.dumps(
         {
             "number": change.number,
+            "at": at,
             "kind": kinds.BY_TYPE[type(change.value)].name,
             "cause": change.cause,
             "gone": change.gone,
