@@ -14,7 +14,8 @@ ROLES = ("admin", "read-only", "tenant", "gateway", "node", "join")
 # Written out apart from the server's own table. An administrator may call all but `join`.
 READS = """peek peek_gang explain rank capacity placement placements node nodes assignments drain_status
     pick queue summary tenants changes service services gateways overview gang gangs waiting shares
-    victims usage history deployments deployment search workload_list line timeline drain_list event_list"""
+    victims usage history deployments deployment search workload_list line timeline drain_list leaving
+    event_list"""
 ALLOWED = {
     "read-only": f"{READS} stranded rollouts snapshot settings",
     "tenant": f"""{READS} place place_all confirm renew pause resume stop release put_node remove_node

@@ -197,13 +197,13 @@ def drain_list(call: Call) -> dict[str, Any]:
 @route("GET /dashboard/leaving", READERS, Any, query=LIST)
 def leaving(call: Call) -> dict[str, Any]:
     """The workloads that are on a held node or GPU, or that a planned drain will stop."""
-    accounts = call.leader.state.engine.accounts.values()
+    accounts, tenant = call.leader.state.engine.accounts.values(), call.tenant
     found = (
         p
         for account in accounts
         if account.holds or account.planned or account.gpu_holds
         for p in account.oldest_first()
-        if call.tenant in (None, p.tenant) and (p.drain_at or account.is_held(p))
+        if tenant in (None, p.tenant) and (p.drain_at or account.is_held(p))
     )
     items, total = _page(call, found)
     return {"items": [_seen(call, p) for p in items], "total": total, "rows": ROWS}
