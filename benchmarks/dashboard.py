@@ -82,7 +82,10 @@ async def open_pages(port, repeated):
 
 
 async def microseconds(port, process, watchers, numbers):
-    """Each placement comes with the release of an old one, so the fleet stays as full."""
+    """Each placement comes with the release of an old one, so the fleet stays as full.
+
+    Returns the CPU of the server and of the clients. Theirs shows how fast the machine was just then.
+    """
 
     def calls(end):
         while time.perf_counter() < end:
@@ -90,9 +93,10 @@ async def microseconds(port, process, watchers, numbers):
             yield 200, "DELETE", f"/v1/workloads/w{number - LIVE}"
 
     async with watchers:
-        before = cpu_seconds(process)
+        before, own = cpu_seconds(process), time.process_time()
         placed = len(await drive(port, calls(time.perf_counter() + SECONDS))) / 2
-        return 1e6 * (cpu_seconds(process) - before) / placed
+        spent = cpu_seconds(process) - before, time.process_time() - own
+        return [1e6 * seconds / placed for seconds in spent]
 
 
 async def measure(port, process):
@@ -115,11 +119,14 @@ async def measure(port, process):
         rounds.append(
             (alone, await microseconds(port, process, open_pages(port, repeated), numbers))
         )
-    ratios = sorted(watched / alone for alone, watched in rounds)
-    print(f"server CPU to place and release one: {median(a for a, _ in rounds):.0f} microseconds")
     print(
-        f"with ten pages open: {median(ratios):.2f} times that ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        f"server CPU to place and release one: {median(a[0] for a, _ in rounds):.0f} microseconds"
     )
+    for name, ratios in {
+        "with ten pages open": [watched[0] / alone[0] for alone, watched in rounds],
+        "the same, over the clients' CPU": [(w[0] / w[1]) / (a[0] / a[1]) for a, w in rounds],
+    }.items():
+        print(f"{name}: {median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":

@@ -180,6 +180,11 @@ class DeploymentActions:
 
     def converge(self):
         self.call("apply", deployments=[self.deployment(name, "good") for name in SHAPES])
+        for own in self.server.fleet.deployments():
+            if (
+                own.state == "stalled"
+            ):  # by three crashes, of the very revision that was applied again
+                self.call("restart", own.name)
         for _ in range(600):
             for speaker in self.speakers:
                 getattr(speaker, "open", []).clear()
