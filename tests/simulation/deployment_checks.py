@@ -48,7 +48,8 @@ class Replicas:
     def _check_surge(self, record, new):
         """A pair that a drain or a move has made counts as one, or as none once its replacement is lost."""
         names = {own.replaced_by for own in self.live.values() if own.state != "stopping"}
-        lost = {own.workload for own in self.live.values() if own.state == "lost"}
+        ran = (own for own in self.live.values() if own.was != "reserved")
+        lost = {own.workload for own in ran if own.state == "lost"}
 
         def counts(first):
             is_leaving = first.state == "stopping" and first.cause != "updated"
@@ -57,7 +58,7 @@ class Replicas:
                 or first.node in self._down
                 or first.state == "lost"
                 or first.workload in names
-                or (first.replaced_by in lost and first.replaced_by not in self._never_ran())
+                or first.replaced_by in lost
             )
 
         slots = {
@@ -71,9 +72,6 @@ class Replicas:
             assert extra <= record.deployment.to_dict()["update"]["surge"], (
                 f"surge is passed: {self._describe(record)}"
             )
-
-    def _never_ran(self):
-        return {own.workload for own in self.live.values() if own.was == "reserved"}
 
     def _describe(self, record):
         own = (p for p in self.live.values() if _label(p, "deployment") == record.deployment.name)

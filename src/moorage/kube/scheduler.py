@@ -100,7 +100,7 @@ async def run(api: Api, options: Options) -> None:
 class Scheduler:
     def __init__(self, api: Api, lease: Lease, options: Options, metrics: Metrics) -> None:
         fleet, self._settings, self._metrics = options.new_fleet(), options.settings, metrics
-        cache = self.cache = ClusterCache(
+        cache = self._cache = ClusterCache(
             fleet, LiveTranslator(options.name, preempt=options.preempt)
         )
         cache.placements.tenants.apply(options.settings.current)
@@ -113,7 +113,7 @@ class Scheduler:
         self._binder = Binder(self.cluster, self._events, metrics, options.bind_timeout)
         self._preemptor = Preemptor(self.cluster, self._victims, self._events, metrics)
         self._tasks = asyncio.TaskGroup()
-        self.fleet, self.blocked = fleet, self._pending.submitter.blocked
+        self.fleet = fleet
         self.on_changes: Callable[[list[Change]], None] = lambda _: None
 
     async def run(self) -> None:
@@ -121,7 +121,7 @@ class Scheduler:
             self._tasks.create_task(self.cluster.follow())
             self._reload_settings()
             await self.cluster.settle()
-            log.info("scheduling", waiting=len(self.cache.pending))
+            log.info("scheduling", waiting=len(self._cache.pending))
             self._tasks.create_task(self._events.run())
             self._tasks.create_task(group_status.keep_written(self.cluster))
             self._tasks.create_task(self._keep_waking())
@@ -157,11 +157,11 @@ class Scheduler:
                 start(self._preemptor.evict(to_evict, "preempted with the rest of its gang"))
             for pod in put_back:
                 start(self._preemptor.unmark(pod))
-            if put_back or self.cache.changed:
+            if put_back or self._cache.changed:
                 self.cluster.changed.set()
         for uid in outcome.refused:
             self._events.refused(uid)
-        self._undo_claims(list(self.cache.pending) if tick else outcome.refused)
+        self._undo_claims(list(self._cache.pending) if tick else outcome.refused)
         self._tenant_metrics.add(outcome.changes)
         self.on_changes(outcome.changes)
         self._metrics.cycles.observe(monotonic() - started)
@@ -170,17 +170,17 @@ class Scheduler:
         await self._preemptor.preempt(preemption)
         for uid in {
             pod.metadata.uid for pod, _ in preemption.nominated
-        } & self.cache.pending.keys():
+        } & self._cache.pending.keys():
             self._events.reword(uid)
 
     def _undo_claims(self, uids: list[str]) -> None:
         """A pod that waits must hold no devices, and those that it has may be what keeps it waiting."""
         for uid in uids:
-            pod = self.cache.pending.get(uid)
+            pod = self._cache.pending.get(uid)
             if pod is None or not pod.spec.resource_claims or not self._pending.is_refused(uid):
                 continue
             if uid not in self._binder.undoing and claim_writes.next_undoing(
-                self.cache.translator, pod
+                self._cache.translator, pod
             ):
                 self._binder.undoing[uid] = asyncio.Event()
                 self._tasks.create_task(self._binder.undo_claims(pod))
@@ -188,7 +188,7 @@ class Scheduler:
     def _reload_settings(self) -> None:
         try:
             if self._settings.reload():
-                self.cache.placements.tenants.apply(self._settings.current)
+                self._cache.placements.tenants.apply(self._settings.current)
                 log.info("settings changed")
         except InvalidInput as error:
             log.error("settings not changed", cause=str(error))
@@ -203,8 +203,8 @@ class Scheduler:
 
     def gauges(self) -> Iterator[Metric]:
         pods = GaugeMetricFamily("moorage_kube_pending_pods", "Pods that wait.", labels=["state"])
-        binding, blocked = len(self._pending.bookings), len(self.blocked)
-        queued = max(len(self.cache.pending) - binding - blocked, 0)
+        binding, blocked = len(self._pending.bookings), len(self._pending.submitter.blocked)
+        queued = max(len(self._cache.pending) - binding - blocked, 0)
         for state, count in (("queued", queued), ("blocked", blocked), ("binding", binding)):
             pods.add_metric([state], count)
         yield pods

@@ -56,13 +56,12 @@ class SchedulerState(LeaderState):
         stored.fleet = scheduler.fleet
         super().__init__(stored)
         self.tokens.add(digest(secret), name="dashboard", role="read-only")
-        self.state.services.changed = None
-        self.scheduler, scheduler.on_changes = scheduler, self._add
+        self.cluster, scheduler.on_changes = scheduler.cluster, self._add
         self._workloads: dict[Key, str] = {}  # the fleet's name for each that is shown
         self._gangs: dict[Key, str] = {}
 
     async def wait_committed(self, *, verify: bool = False) -> None:
-        if self.feed.closed or not self.scheduler.cluster.is_current:
+        if self.feed.closed or not self.cluster.is_current:
             raise Unavailable("the scheduler is not up to date with the cluster; try again")
 
     def _add(self, changes: list[Change]) -> None:
@@ -79,12 +78,12 @@ class SchedulerState(LeaderState):
 
     def _learn_names(self, placement: Placement) -> None:
         uid, is_placeholder, index = placement.workload.partition("/")
-        if pod := self.scheduler.cache.pods.get(uid):
+        if pod := self.cluster.cache.pods.get(uid):
             name = _shown(pod.metadata.namespace, pod.metadata.name, placement.tenant)
             name += f"~worker-{index}" if is_placeholder else ""
             self.shown_names[placement.workload] = name
             self._workloads[placement.tenant, name] = placement.workload
-            if placement.gang and (group := self.scheduler.cache.group_of(pod)):
+            if placement.gang and (group := self.cluster.cache.group_of(pod)):
                 name = _shown(group.key.namespace, group.key.name, placement.tenant)
                 self.shown_names[placement.gang] = name
                 self._gangs[placement.tenant, name] = placement.gang
@@ -119,12 +118,12 @@ def _shown(namespace: str, name: str, tenant: str | None) -> str:
 def _blocked(call: Call) -> dict[str, Any]:
     """The pods that are not in line, since they need something that no node can give."""
     assert isinstance(call.leader, SchedulerState)
-    scheduler, text = call.leader.scheduler, call.query.get("q", "").casefold()
-    translator = scheduler.cache.translator
+    cluster, text = call.leader.cluster, call.query.get("q", "").casefold()
+    translator, blocked = cluster.cache.translator, cluster.pending.submitter.blocked
 
     def found() -> Iterator[tuple[str, str, str]]:
-        for uid, pod in scheduler.cache.pods.items():
-            cause = scheduler.blocked.get(uid)
+        for uid, pod in cluster.cache.pods.items():
+            cause = blocked.get(uid)
             if pod.spec.scheduling_gates and pod.spec.scheduler_name == translator.scheduler:
                 cause = "has a scheduling gate"
             if cause:
